@@ -1,0 +1,50 @@
+"""What can be known of an engine without importing it."""
+
+import importlib.metadata
+import importlib.util
+from typing import Any
+
+import msgspec
+
+ENTRY_POINT_GROUP = "omnifleet.engines"
+
+
+class BuiltinEngine(msgspec.Struct, frozen=True):
+    target: str
+    stage_defaults: dict[str, Any]
+    needs_modules: tuple[str, ...] = ()
+
+
+BUILTIN_ENGINES = {
+    "transformers": BuiltinEngine(
+        "omni_replica.engines.transformers:Transformers",
+        {"max_concurrency": 32},
+        ("torch", "transformers"),
+    ),
+    "whisper": BuiltinEngine(
+        "omni_replica.engines.whisper:Whisper",
+        {"accepts": ("audio",), "stall_timeout_s": 900},
+        ("torch", "transformers"),
+    ),
+    "piper": BuiltinEngine(
+        "omni_replica.engines.piper:Piper",
+        {"produces": ("audio",), "max_concurrency": 32},
+        ("piper",),
+    ),
+    "synthetic": BuiltinEngine("omni_replica.engines.synthetic:Synthetic", {"max_concurrency": 4096}),
+}
+
+
+def named_engines() -> dict[str, str]:
+    """Each engine that has a short name, with its `module:Class`."""
+    plugins = {point.name: point.value for point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)}
+    return plugins | {name: engine.target for name, engine in BUILTIN_ENGINES.items()}
+
+
+def missing_extra(engine: str) -> str | None:
+    """If this built-in engine's libraries are not installed here, says how to install them."""
+    modules = BUILTIN_ENGINES[engine].needs_modules if engine in BUILTIN_ENGINES else ()
+    missing = [module for module in modules if importlib.util.find_spec(module) is None]
+    if not missing:
+        return None
+    return f'engine "{engine}" needs {" and ".join(missing)}; install with: pip install "omnifleet[{engine}]"'

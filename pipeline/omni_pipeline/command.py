@@ -1,0 +1,83 @@
+"""What the three commands have in common: options, logs, signals, and how an error is shown."""
+
+import asyncio
+import functools
+import logging
+import os
+import signal
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import click
+
+from omni_pipeline.errors import OmniError
+
+P = ParamSpec("P")
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+PORT = click.IntRange(0, 65535)
+SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
+
+# gRPC's C core otherwise logs each lost connection, which the clients here report in plain words.
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+
+
+def option(flag: str, *names: str, **settings: Any) -> Callable[[Command], Command]:
+    """An option that can also be set from the environment: `--lb-policy` by OMNI_LB_POLICY."""
+    variable = "OMNI_" + flag.removeprefix("--").replace("-", "_").upper()
+    return click.option(flag, *names, envvar=variable, show_envvar=True, show_default=True, **settings)
+
+
+def split_addresses(context: click.Context, parameter: click.Parameter, value: str | None) -> list[str]:
+    addresses = [address.strip() for address in value.split(",")] if value is not None else []
+    for address in addresses:
+        host, _, port = address.rpartition(":")
+        if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
+            raise click.BadParameter(f'expected HOST:PORT, got "{address}"')
+    return addresses
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+stage_overrides_option = option(
+    "--stage-overrides",
+    metavar="JSON",
+    help='Changes to the pipeline: {"stage name or index": {"key": value}}.',
+)
+log_level_option = option(
+    "--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info"
+)
+
+
+def start_logging(process: str, level: str) -> None:
+    logging.basicConfig(format=f"%(asctime)s {process}: %(message)s", datefmt="%H:%M:%S")
+    for package in ("omni_coordinator", "omni_head", "omni_replica", "omni_wire"):
+        logging.getLogger(package).setLevel(level.upper())
+
+
+def reports_errors(command: Callable[P, None]) -> Callable[P, None]:
+    """An OmniError ends the command with its message and status 1, and no traceback."""
+
+    @functools.wraps(command)
+    def run(*args: P.args, **kwargs: P.kwargs) -> None:
+        try:
+            command(*args, **kwargs)
+        except OmniError as error:
+            raise click.ClickException(str(error)) from None
+
+    return run
+
+
+def stop_signals() -> asyncio.Queue[signal.Signals]:
+    """From now on, SIGINT and SIGTERM arrive in this queue. Past two unread ones, more are ignored."""
+    received: asyncio.Queue[signal.Signals] = asyncio.Queue(2)
+
+    def note(number: signal.Signals) -> None:
+        if not received.full():
+            received.put_nowait(number)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, note, number)
+    return received

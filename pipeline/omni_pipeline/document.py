@@ -1,0 +1,63 @@
+"""Reads YAML into plain data, remembering the line of every key."""
+
+import re
+from typing import Any
+
+import yaml
+
+from omni_pipeline.errors import PipelineError
+from omni_pipeline.spec import KeyPath
+
+MAX_KEYS = 100_000
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML 1.2's scalars, where 1.1's surprise: `1e-3` is a number, and `language: no` is Norwegian."""
+
+
+_Loader.yaml_implicit_resolvers = {
+    first: [(tag, rule) for tag, rule in resolvers if not tag.endswith((":bool", ":timestamp"))]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+_Loader.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile(r"(?i)(true|false)$"), list("tTfF"))
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def read_yaml(content: bytes, name: str) -> tuple[Any, dict[KeyPath, str]]:
+    """The document, and `name:line` for each path in it. UTF-8 and UTF-16 are both read."""
+    places: dict[KeyPath, str] = {}
+    try:
+        loader = _Loader(content)
+        root = loader.get_single_node()
+        if root is None:
+            return None, places
+        _note_places(root, (), name, places)
+        return loader.construct_document(root), places
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        line = mark.line + 1 if mark else 1
+        hint = " (indent with spaces, not tabs)" if "'\\t'" in str(error.problem) else ""
+        raise PipelineError(f"{name}:{line}: not valid YAML: {error.problem}{hint}") from None
+    except yaml.reader.ReaderError as error:
+        line = content.count(b"\n", 0, error.position) + 1
+        raise PipelineError(f"{name}:{line}: not UTF-8 text ({error.reason}); save it as UTF-8") from None
+    except RecursionError:
+        raise PipelineError(f"{name}: nested too deeply, or an alias contains itself") from None
+
+
+def _note_places(node: yaml.Node, path: KeyPath, name: str, places: dict[KeyPath, str]) -> None:
+    if len(places) > MAX_KEYS:
+        raise PipelineError(f"{name}: more than {MAX_KEYS:,} keys")
+    children: list[tuple[str | int, yaml.Node, yaml.Node]] = []
+    if isinstance(node, yaml.MappingNode):
+        children = [(str(key.value), key, value) for key, value in node.value]
+    elif isinstance(node, yaml.SequenceNode):
+        children = [(index, item, item) for index, item in enumerate(node.value)]
+    for key, marked, value in children:
+        place = f"{name}:{marked.start_mark.line + 1}"
+        if (*path, key) in places:
+            raise PipelineError(f'{place}: key "{key}" is already set at {places[*path, key]}')
+        places[*path, key] = place
+        _note_places(value, (*path, key), name, places)

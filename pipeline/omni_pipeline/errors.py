@@ -1,0 +1,67 @@
+"""The ways in which a pipeline or a request can fail."""
+
+import difflib
+from collections.abc import Iterable
+from typing import ClassVar
+
+
+class OmniError(Exception):
+    """A failure whose message is written for the user. `param` names the request field at fault."""
+
+    code: ClassVar[str] = "internal_error"
+
+    def __init__(self, message: str, *, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class PipelineError(OmniError):
+    """The pipeline or an option is wrong, or a stage cannot start."""
+
+    code = "invalid_pipeline"
+
+
+class InvalidRequest(OmniError):
+    """The caller asked for something that cannot be done. A stage may raise it too."""
+
+    code = "invalid_request"
+
+
+class NotFound(OmniError):
+    code = "not_found"
+
+
+class Overloaded(OmniError):
+    """A queue is full. Nothing ran, so the request may be sent again."""
+
+    code = "overloaded"
+
+
+class Unavailable(OmniError):
+    """Something that the request needs was away for too long."""
+
+    code = "unavailable"
+
+
+class StageFailed(OmniError):
+    """A stage raised, or was lost where it cannot be run again."""
+
+    code = "stage_failed"
+
+
+class TimedOut(OmniError):
+    code = "timed_out"
+
+
+class Aborted(OmniError):
+    """The caller gave the request up."""
+
+    code = "aborted"
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> str:
+    """Says that `name` is no `kind`, and offers the nearest one, or else all of them."""
+    known = list(known)
+    if nearest := difflib.get_close_matches(str(name), known, n=1):
+        return f'unknown {kind} "{name}" (did you mean "{nearest[0]}"?)'
+    return f'unknown {kind} "{name}" (known: {", ".join(known) or "none"})'

@@ -1,0 +1,154 @@
+"""Turns a PIPELINE argument and its overrides into a checked Pipeline."""
+
+import graphlib
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from omni_pipeline.catalog import BUILTIN_ENGINES, named_engines
+from omni_pipeline.errors import PipelineError, unknown
+from omni_pipeline.fields import check_fields, field_types
+from omni_pipeline.sources import read_source
+from omni_pipeline.spec import INHERITED_KEYS, KeyPath, Origin, Pipeline, PipelineSpec, StageSpec, stage_index
+
+OVERRIDES = "--stage-overrides"
+_STAGE_KEYS = field_types(StageSpec)
+_TOP_KEYS = (
+    field_types(PipelineSpec) | {"stages": list[Any]} | {key: _STAGE_KEYS[key] for key in INHERITED_KEYS}
+)
+_DEVICE = re.compile(r"\d+|(GPU|MIG)-[\w/-]+")
+
+
+def load_pipeline(source: str, overrides: Mapping[str, Any] | None = None) -> Pipeline:
+    """Loads no model. Raises a PipelineError that names the place of the first fault."""
+    data, places, folder = read_source(source)
+    origin = Origin(source, dict(overrides or {}), folder, places)
+    top = check_fields(
+        data, _TOP_KEYS, lambda key, problem: PipelineError(f"{origin.place(*key)}: {problem}")
+    )
+    for key in ("name", "stages"):
+        if not top.get(key):
+            raise PipelineError(f'{origin.place(key)}: a pipeline needs "{key}"')
+
+    entries = top.pop("stages")
+    _apply_overrides(entries, origin)
+    inherited = {key: top.pop(key) for key in INHERITED_KEYS if key in top}
+    stages: list[StageSpec] = []
+    for entry in entries:
+        stages.append(_read_stage(entry, stages, inherited, origin))
+    if not any(stage.final_output_type for stage in stages):
+        stages[-1] = msgspec.structs.replace(stages[-1], final_output_type=stages[-1].produces[0])
+
+    pipeline = Pipeline(**top, stages=tuple(stages), origin=origin)
+    if pipeline.evict_after_s < pipeline.suspect_after_s:
+        place = origin.place("evict_after_s" if "evict_after_s" in top else "suspect_after_s")
+        raise PipelineError(f"{place}: evict_after_s must not be less than suspect_after_s")
+    _check_graph(pipeline)
+    for stage in stages:
+        _check_stage(pipeline, stage)
+    return pipeline
+
+
+def parse_overrides(text: str | None) -> dict[str, Any]:
+    try:
+        overrides = json.loads(text or "{}")
+    except ValueError as error:
+        raise PipelineError(f"{OVERRIDES}: not valid JSON: {error}") from None
+    if not isinstance(overrides, dict):
+        raise PipelineError(f'{OVERRIDES}: expected {{"stage": {{"key": value}}}}, got {text}')
+    return overrides
+
+
+def _apply_overrides(entries: list[Any], origin: Origin) -> None:
+    names = [str(entry.get("name")) if isinstance(entry, dict) else "" for entry in entries]
+    for stage, changes in origin.overrides.items():
+        try:
+            index = stage_index(names, str(stage))
+        except PipelineError as error:
+            raise PipelineError(f"{OVERRIDES}: {error}") from None
+        if not isinstance(changes, dict):
+            raise PipelineError(f'{OVERRIDES}: stage "{names[index]}": expected a mapping, got {changes!r}')
+        entries[index] = _merge(entries[index], changes, ("stages", index), origin.places)
+
+
+def _merge(base: Any, changes: Any, path: KeyPath, places: dict[KeyPath, str]) -> Any:
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        places[path] = OVERRIDES
+        return changes
+    return base | {key: _merge(base.get(key), value, (*path, key), places) for key, value in changes.items()}
+
+
+def _read_stage(entry: Any, above: list[StageSpec], inherited: dict[str, Any], origin: Origin) -> StageSpec:
+    name = entry.get("name") if isinstance(entry, dict) else None
+    label = f'stage "{name}"' if name else f"stage {len(above)}"
+
+    def complain(key: KeyPath, problem: str) -> PipelineError:
+        return PipelineError(f"{origin.place('stages', len(above), *key)}: {label}: {problem}")
+
+    if isinstance(entry, dict):
+        entry = {key: value for key, value in entry.items() if value is not None or key not in _STAGE_KEYS}
+    given = check_fields(entry, _STAGE_KEYS, complain)
+    for key in ("name", "engine"):
+        if key not in given:
+            raise complain((), f'missing key "{key}"')
+    for key in ("accepts", "produces"):
+        if given.get(key) == ():
+            raise complain((key,), f"{key}: name at least one modality")
+    if any(stage.name == name for stage in above):
+        raise complain(("name",), "another stage has this name")
+
+    defaults: dict[str, Any] = {"inputs": (above[-1].name,) if above else ()}
+    if given["engine"] in BUILTIN_ENGINES:
+        defaults |= BUILTIN_ENGINES[given["engine"]].stage_defaults
+    elif "final_output_type" in given:
+        defaults["produces"] = (given["final_output_type"],)
+    return StageSpec(**defaults | inherited | given)
+
+
+def _check_graph(pipeline: Pipeline) -> None:
+    names = [stage.name for stage in pipeline.stages]
+    for stage in pipeline.stages:
+        for source in stage.inputs:
+            if source not in names:
+                raise pipeline.error(stage, ("inputs",), f"inputs: {unknown('stage', source, names)}")
+            if stage.inputs.count(source) > 1:
+                raise pipeline.error(stage, ("inputs",), f'inputs: "{source}" is listed twice')
+    try:
+        graphlib.TopologicalSorter({stage.name: stage.inputs for stage in pipeline.stages}).prepare()
+    except graphlib.CycleError as error:
+        cycle = error.args[1]
+        first = pipeline.stage(min(cycle, key=names.index))
+        raise pipeline.error(first, ("inputs",), f"inputs form a cycle: {' -> '.join(cycle)}") from None
+
+
+def _check_stage(pipeline: Pipeline, stage: StageSpec) -> None:
+    def complain(key: str, problem: str) -> PipelineError:
+        return pipeline.error(stage, (key,), problem)
+
+    if (
+        ":" not in stage.engine
+        and stage.engine not in BUILTIN_ENGINES
+        and stage.engine not in named_engines()
+    ):
+        problem = unknown("engine", stage.engine, named_engines())
+        raise complain("engine", f"{problem}; your own is package.module:Class or file.py:Class")
+    if stage.final_output_type and stage.final_output_type not in stage.produces:
+        raise complain(
+            "final_output_type",
+            f"final_output_type is {stage.final_output_type}, but it produces {' and '.join(stage.produces)}",
+        )
+    for source in map(pipeline.stage, stage.inputs):
+        if not set(source.produces) & set(stage.accepts):
+            raise complain(
+                "inputs",
+                f'it accepts {" or ".join(stage.accepts)}, but its input "{source.name}" produces '
+                f'{" and ".join(source.produces)}; correct "inputs", "accepts" or "produces"',
+            )
+    devices, replicas = stage.device_list, stage.num_replicas
+    if not all(map(_DEVICE.fullmatch, devices)):
+        raise complain("devices", f'devices: expected GPU numbers such as "0,1", got {stage.devices!r}')
+    if 0 < replicas < len(devices) and len(devices) % replicas:
+        raise complain("devices", f"devices: {len(devices)} GPUs do not divide among {replicas} replicas")

@@ -1,0 +1,85 @@
+"""Which stages a request passes through."""
+
+import graphlib
+from collections.abc import Collection
+
+import msgspec
+
+from omni_pipeline.errors import InvalidRequest
+from omni_pipeline.spec import Modality, Pipeline, StageSpec
+
+
+class Step(msgspec.Struct, frozen=True):
+    stage: StageSpec
+    inputs: tuple[str, ...]
+    """The stage's inputs that are on the route. With none, it reads the prompt."""
+    output: Modality | None
+    """What the caller receives from this stage."""
+
+
+Route = tuple[Step, ...]
+"""Each step comes after its inputs."""
+
+
+def route_through(pipeline: Pipeline, given: Modality, wanted: Collection[Modality]) -> Route:
+    """From the first stages that accept `given` to the last stage with each wanted output."""
+    reached = _reach(pipeline, given)
+    outputs: dict[str, Modality] = {}
+    for modality in wanted:
+        finals = [s for s in pipeline.stages if s.name in reached and s.final_output_type == modality]
+        if not finals:
+            raise InvalidRequest(
+                f'pipeline "{pipeline.name}" has no stage that answers {given} with {modality}',
+                param="modalities",
+            )
+        outputs[finals[-1].name] = modality
+    return _prune(reached, outputs)
+
+
+def route_to_every_output(pipeline: Pipeline, given: Modality) -> Route:
+    reached = _reach(pipeline, given)
+    outputs = {name: stage.final_output_type for name, stage in reached.items() if stage.final_output_type}
+    if not outputs:
+        raise InvalidRequest(
+            f'no stage of pipeline "{pipeline.name}" that {given} reaches has a final output'
+        )
+    return _prune(reached, outputs)
+
+
+def speech_route(pipeline: Pipeline) -> Route:
+    return (Step(_converters(pipeline, "text", "audio")[-1], (), "audio"),)
+
+
+def transcription_route(pipeline: Pipeline) -> Route:
+    return (Step(_converters(pipeline, "audio", "text")[0], (), "text"),)
+
+
+def _converters(pipeline: Pipeline, source: Modality, target: Modality) -> list[StageSpec]:
+    if stages := [stage for stage in pipeline.stages if stage.converts(source, target)]:
+        return stages
+    raise InvalidRequest(f'pipeline "{pipeline.name}" has no {source}-to-{target} stage', param="model")
+
+
+def _reach(pipeline: Pipeline, given: Modality) -> dict[str, StageSpec]:
+    order = graphlib.TopologicalSorter({stage.name: stage.inputs for stage in pipeline.stages})
+    reached: dict[str, StageSpec] = {}
+    for stage in map(pipeline.stage, order.static_order()):
+        if given in stage.accepts or any(source in reached for source in stage.inputs):
+            reached[stage.name] = stage
+    if not reached:
+        raise InvalidRequest(
+            f'pipeline "{pipeline.name}" has no stage that accepts {given}', param="messages"
+        )
+    return reached
+
+
+def _prune(reached: dict[str, StageSpec], outputs: dict[str, Modality]) -> Route:
+    needed = set(outputs)
+    for stage in reversed(reached.values()):
+        if stage.name in needed:
+            needed.update(stage.inputs)
+    return tuple(
+        Step(stage, tuple(source for source in stage.inputs if source in reached), outputs.get(name))
+        for name, stage in reached.items()
+        if name in needed
+    )

@@ -1,0 +1,58 @@
+"""Finds what the PIPELINE argument names: a file, a bundled pipeline, or a model."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from omni_pipeline.document import read_yaml
+from omni_pipeline.errors import PipelineError, unknown
+from omni_pipeline.spec import KeyPath
+
+BUNDLED = Path(__file__).parent / "bundled"
+SPOKEN_QUESTION = BUNDLED / "question.wav"
+PIPER_VOICE = re.compile(r"(?P<locale>(?P<language>[a-z]{2,3})_[A-Z]{2})-(?P<name>\w+)-(?P<quality>\w+)")
+MAX_FILE_BYTES = 1 << 20
+
+
+def read_source(source: str) -> tuple[Any, dict[KeyPath, str], Path]:
+    """The pipeline as plain data, the places of its keys, and the folder that its paths start from."""
+    path = Path(source)
+    bundled = {file.stem: file for file in sorted(BUNDLED.glob("*.yaml"))}
+    if path.is_file() and path.suffix != ".onnx":
+        return *_read_file(path, source), path.resolve().parent
+    if source in bundled:
+        return *_read_file(bundled[source], bundled[source].name), Path.cwd()
+    if path.suffix in (".yaml", ".yml", ".json") or (source.startswith(("/", ".")) and not path.exists()):
+        raise PipelineError(f"{source}: no such file or folder")
+    try:
+        engine = _engine_for(source)
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise PipelineError(
+            f"{unknown('pipeline', source, bundled)}. It is not a file, nor a model that loads: {reason}"
+        ) from None
+    return {"name": source, "stages": [{"name": "model", "engine": engine, "model": source}]}, {}, Path.cwd()
+
+
+def _read_file(path: Path, name: str) -> tuple[Any, dict[KeyPath, str]]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise PipelineError(f"{name}: {error.strerror}") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise PipelineError(f"{name}: over 1 MiB, so not a pipeline file; for a model, name its folder")
+    return read_yaml(content, name)
+
+
+def _engine_for(model: str) -> str:
+    if model.endswith(".onnx") or PIPER_VOICE.fullmatch(model):
+        return "piper"
+    if Path(model).is_dir():
+        config = Path(model, "config.json")
+    else:
+        from huggingface_hub import hf_hub_download
+
+        config = Path(hf_hub_download(model, "config.json"))
+    return "whisper" if json.loads(config.read_bytes()).get("model_type") == "whisper" else "transformers"

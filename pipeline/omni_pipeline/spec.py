@@ -1,0 +1,127 @@
+"""A pipeline, as its file describes it. docs/pipeline-file.md explains each key."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from omni_pipeline.errors import PipelineError, unknown
+from omni_pipeline.sampling import NO_PARAMS, SamplingParams
+
+Modality = Literal["text", "audio", "image", "video", "latent", "embedding"]
+Recovery = Literal["continue", "replay", "restart"]
+FinishReason = Literal["stop", "length"]
+Seconds = Annotated[float, Meta(gt=0, le=1e7)]
+Count = Annotated[int, Meta(ge=0, le=1_000_000)]
+PositiveCount = Annotated[int, Meta(ge=1, le=1_000_000)]
+
+
+class StageSpec(msgspec.Struct, frozen=True, kw_only=True):
+    name: Annotated[str, Meta(pattern=r"^[^\W\d][\w.-]*$", max_length=63)]
+    engine: str
+    model: str | None = None
+    revision: str | None = None
+    engine_args: dict[str, Any] = {}
+
+    inputs: tuple[str, ...] = ()
+    accepts: tuple[Modality, ...] = ("text",)
+    produces: tuple[Modality, ...] = ("text",)
+    final_output_type: Modality | None = None
+    input_sample_rate: Annotated[int, Meta(ge=8_000, le=48_000)] = 16_000
+    default_sampling_params: SamplingParams = NO_PARAMS
+    fixed_sampling_params: bool = False
+
+    num_replicas: Count = 1
+    devices: str | int | tuple[str | int, ...] | None = None
+    lb_policy: str | None = None
+    max_concurrency: PositiveCount = 16
+    max_queue: Count = 1024
+    max_output_mib: Annotated[float, Meta(gt=0, le=512)] = 256
+
+    dispatch_timeout_s: Seconds = 10
+    cold_start_timeout_s: Seconds = 600
+    stall_timeout_s: Seconds = 120
+    drain_grace_s: Annotated[float, Meta(ge=0, le=1e7)] = 25
+
+    @property
+    def device_list(self) -> list[str]:
+        if self.devices is None:
+            return []
+        listed = self.devices if isinstance(self.devices, tuple) else str(self.devices).split(",")
+        return [str(device).strip() for device in listed]
+
+    def converts(self, source: Modality, target: Modality) -> bool:
+        return source in self.accepts and target in self.produces
+
+
+class PipelineSpec(msgspec.Struct, frozen=True, kw_only=True):
+    name: Annotated[str, Meta(min_length=1)]
+    stages: tuple[StageSpec, ...]
+    max_requests: PositiveCount = 20_000
+    request_timeout_s: Seconds = 3600
+    suspect_after_s: Annotated[float, Meta(ge=0.05, le=3600)] = 1
+    evict_after_s: Annotated[float, Meta(ge=0.05, le=3600)] = 2.5
+
+
+# Set at the top of the file, these keys are every stage's default.
+INHERITED_KEYS = (
+    "lb_policy",
+    "max_queue",
+    "dispatch_timeout_s",
+    "cold_start_timeout_s",
+    "stall_timeout_s",
+    "drain_grace_s",
+)
+
+KeyPath = tuple[str | int, ...]
+
+
+class Origin(msgspec.Struct, frozen=True):
+    """Where a pipeline came from: enough to load it again, and to point at any of its keys."""
+
+    source: str
+    overrides: dict[str, Any]
+    folder: Path
+    places: dict[KeyPath, str]
+
+    def place(self, *path: str | int) -> str:
+        """The file and line, or the flag, that set this key or the nearest one around it."""
+        while path and path not in self.places:
+            path = path[:-1]
+        return self.places.get(path, self.source)
+
+
+class Pipeline(PipelineSpec, frozen=True, kw_only=True):
+    """A spec that has been checked."""
+
+    origin: Origin
+
+    def stage(self, name_or_index: str) -> StageSpec:
+        names = [stage.name for stage in self.stages]
+        return self.stages[stage_index(names, name_or_index)]
+
+    def error(self, stage: StageSpec, key: KeyPath, problem: str) -> PipelineError:
+        place = self.origin.place("stages", self.stages.index(stage), *key)
+        return PipelineError(f'{place}: stage "{stage.name}": {problem}')
+
+    def fingerprint(self, stage: StageSpec) -> dict[str, str | None]:
+        """What a head and a replica must agree on before they work together."""
+        return {
+            "pipeline": self.name,
+            "stage": stage.name,
+            "engine": stage.engine,
+            "model": stage.model,
+            "revision": stage.revision,
+        }
+
+
+def stage_index(names: list[str], name_or_index: str) -> int:
+    if name_or_index in names:
+        return names.index(name_or_index)
+    if not name_or_index.isdecimal():
+        raise PipelineError(unknown("stage", name_or_index, names))
+    if int(name_or_index) >= len(names):
+        listed = ", ".join(f"{index} ({name})" for index, name in enumerate(names))
+        raise PipelineError(f"there is no stage {name_or_index}; the stages are {listed}")
+    return int(name_or_index)
