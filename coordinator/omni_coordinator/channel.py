@@ -1,0 +1,28 @@
+"""gRPC settings. Its keepalive pings are what notice a peer that is frozen or cut off."""
+
+import grpc
+
+KEEPALIVE = [
+    ("grpc.keepalive_time_ms", 5000),
+    ("grpc.keepalive_timeout_ms", 4000),
+    ("grpc.http2.ping_timeout_ms", 4000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+
+SERVER_OPTIONS = [
+    *KEEPALIVE,
+    ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+    ("grpc.so_reuseport", 0),  # Or a second coordinator on the port would silently take half of the replicas.
+]
+
+_CLIENT_OPTIONS = [
+    *KEEPALIVE,
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.min_reconnect_backoff_ms", 3000),  # Despite its name, this bounds one attempt to connect.
+    ("grpc.use_local_subchannel_pool", 1),  # Or a new channel inherits the back-off of a failed one.
+    ("grpc.max_receive_message_length", 64 << 20),
+]
+
+
+def open_channel(address: str) -> grpc.aio.Channel:
+    return grpc.aio.insecure_channel(address, options=_CLIENT_OPTIONS)

@@ -1,0 +1,119 @@
+"""How replicas and heads talk to a list of coordinators. No outage ends these loops."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING
+
+import grpc
+
+from omni_coordinator.channel import open_channel
+from omni_pipeline.errors import NotFound, Unavailable
+from omni_proto.v1 import coordinator_pb2 as pb
+from omni_proto.v1.coordinator_pb2_grpc import CoordinatorStub
+
+if TYPE_CHECKING:
+    from omni_proto.v1.coordinator_pb2_grpc import CoordinatorAsyncStub
+
+log = logging.getLogger(__name__)
+
+_RETRY_S = 0.5
+_DRAIN_TIMEOUT_S = 5
+
+
+class Registration:
+    """Keeps one replica's record with a coordinator, and hears what is wanted of it."""
+
+    def __init__(self, record: pb.Replica, on_drain: Callable[[], None]) -> None:
+        self._record = record
+        self._on_drain = on_drain
+        self._changed = asyncio.Event()
+
+    def set_status(self, status: "pb.Status.ValueType") -> None:
+        if status > self._record.status:
+            self._record.status = status
+            self._changed.set()
+
+    async def run(self, addresses: Sequence[str]) -> None:
+        await _stay_connected(addresses, self._register)
+
+    async def _register(self, stub: "CoordinatorAsyncStub", connected: Callable[[], None]) -> None:
+        self._changed = asyncio.Event()
+        async for desired in stub.Register(self._reports(self._changed)):
+            connected()
+            if desired.version > self._record.desired.version:
+                self._record.desired.CopyFrom(desired)
+                self._changed.set()
+                if desired.drain:
+                    self._on_drain()
+
+    async def _reports(self, changed: asyncio.Event) -> AsyncIterator[pb.Replica]:
+        while True:
+            changed.clear()
+            self._record.version += 1
+            yield self._record
+            await changed.wait()
+
+
+async def watch(
+    addresses: Sequence[str],
+    pipeline: str,
+    stages: Sequence[str],
+    on_snapshot: Callable[[pb.Snapshot], None],
+) -> None:
+    """Reports each stage's replicas at each connection, and again whenever they change."""
+
+    async def follow(stub: "CoordinatorAsyncStub", connected: Callable[[], None]) -> None:
+        async for snapshot in stub.Watch(pb.WatchRequest(pipeline=pipeline, stages=stages)):
+            connected()
+            on_snapshot(snapshot)
+
+    await _stay_connected(addresses, follow)
+
+
+async def drain(addresses: Sequence[str], replica_id: str) -> None:
+    """Raises NotFound if no coordinator knows the replica, or Unavailable if one could not be asked."""
+    problems = []
+    for address in addresses:
+        try:
+            async with open_channel(address) as channel:
+                await CoordinatorStub(channel).Drain(
+                    pb.DrainRequest(replica_id=replica_id), timeout=_DRAIN_TIMEOUT_S
+                )
+            return
+        except grpc.aio.AioRpcError as error:
+            if error.code() != grpc.StatusCode.NOT_FOUND:
+                problems.append(f"coordinator {address}: {error.details()}")
+    if problems:
+        raise Unavailable(f"cannot drain {replica_id} ({'; '.join(problems)}); SIGTERM drains it too")
+    raise NotFound(f'no replica "{replica_id}" is registered')
+
+
+async def _stay_connected(
+    addresses: Sequence[str], talk: Callable[["CoordinatorAsyncStub", Callable[[], None]], Awaitable[None]]
+) -> None:
+    complaints: dict[str, str] = {}
+
+    def connected() -> None:
+        if complaints:
+            log.info("connected to coordinator %s", address)
+            complaints.clear()
+
+    for address in itertools.cycle(addresses):
+        problem = "cannot be reached"
+        try:
+            async with open_channel(address) as channel:
+                await talk(CoordinatorStub(channel), connected)
+        except grpc.aio.AioRpcError as error:
+            log.debug("coordinator %s: %s", address, error.details())
+            if error.code() in (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.INVALID_ARGUMENT):
+                problem = f"refuses this replica: {error.details()}"
+        except asyncio.CancelledError:
+            # gRPC also raises this for a call that it has cancelled itself, when a write meets a dead server.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+        if complaints.get(address) != problem:
+            log.warning("coordinator %s %s; still trying", address, problem)
+            complaints[address] = problem
+        await asyncio.sleep(_RETRY_S / len(addresses))

@@ -1,0 +1,48 @@
+"""A running coordinator, on its own or inside a head."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from omni_coordinator.channel import SERVER_OPTIONS
+from omni_coordinator.service import CoordinatorService
+from omni_coordinator.stores import Store
+from omni_pipeline.command import join_address
+from omni_pipeline.errors import PipelineError
+from omni_proto.v1 import coordinator_pb2, coordinator_pb2_grpc
+
+DEFAULT_PORT = 50051
+SERVICE_NAME = coordinator_pb2.DESCRIPTOR.services_by_name["Coordinator"].full_name
+
+
+@asynccontextmanager
+async def run_coordinator(
+    host: str, port: int, store: Store, only_pipeline: str | None = None
+) -> AsyncIterator[int]:
+    """Yields the port, which is a free one if `port` is 0."""
+    server = grpc.aio.server(options=SERVER_OPTIONS)
+    service = CoordinatorService(store, only_pipeline)
+    coordinator_pb2_grpc.add_CoordinatorServicer_to_server(service, server)
+    status = health.aio.HealthServicer()
+    await status.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
+    health_pb2_grpc.add_HealthServicer_to_server(status, server)
+    reflection.enable_server_reflection([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    try:
+        port = server.add_insecure_port(join_address(host, port))
+    except RuntimeError:
+        flag = "--coordinator-port" if only_pipeline else "--port"
+        raise PipelineError(
+            f"the coordinator cannot listen on {join_address(host, port)}; if the port is in use, set {flag}"
+        ) from None
+    await server.start()
+    syncing = asyncio.create_task(service.sync_with_store())
+    try:
+        yield port
+    finally:
+        syncing.cancel()
+        await server.stop(grace=None)
+        await asyncio.wait([syncing])

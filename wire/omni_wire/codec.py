@@ -1,0 +1,66 @@
+"""Frames as bytes: two bytes of magic, two of protocol version, then msgpack."""
+
+from typing import Generic, TypeVar
+
+import msgspec
+
+from omni_wire.messages import PROTOCOL, ToHead, ToReplica
+
+MAX_FRAME_BYTES = 1 << 30
+_MAGIC = b"of"
+_HEADER = _MAGIC + PROTOCOL.to_bytes(2)
+
+M = TypeVar("M")
+
+
+class BadFrame(Exception):
+    """The frame is of no use. `kind` is malformed, oversized or stale."""
+
+    def __init__(self, kind: str) -> None:
+        super().__init__(kind)
+        self.kind = kind
+
+
+class OtherProtocol(Exception):
+    """The peer speaks another version. The header is the same in all of them, so this is always seen."""
+
+    def __init__(self, version: int) -> None:
+        super().__init__(f"it speaks protocol version {version}, not {PROTOCOL}")
+
+
+class Frame(msgspec.Struct, Generic[M], frozen=True, array_like=True, gc=False):
+    """All that one side has to say in one turn of its loop. With no messages, it is a heartbeat."""
+
+    number: int
+    load: int
+    """From a replica: the slots in use by anything but this head's live attempts."""
+    messages: list[M]
+
+
+class Codec(Generic[M]):
+    def __init__(self, decoder: msgspec.msgpack.Decoder[Frame[M]], max_bytes: int = MAX_FRAME_BYTES) -> None:
+        self.max_bytes = max_bytes
+        self._decoder = decoder
+        self._encoder = msgspec.msgpack.Encoder()
+
+    def encode(self, frame: Frame[M]) -> bytearray:
+        data = bytearray(_HEADER)
+        self._encoder.encode_into(frame, data, len(_HEADER))
+        return data
+
+    def decode(self, data: bytes) -> Frame[M]:
+        """Raises BadFrame or OtherProtocol, and nothing else, whatever the bytes."""
+        if len(data) > self.max_bytes:
+            raise BadFrame("oversized")
+        if not data.startswith(_HEADER):
+            if data.startswith(_MAGIC) and len(data) >= len(_HEADER):
+                raise OtherProtocol(int.from_bytes(data[len(_MAGIC) : len(_HEADER)]))
+            raise BadFrame("malformed")
+        try:
+            return self._decoder.decode(memoryview(data)[len(_HEADER) :])
+        except (msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError, MemoryError):
+            raise BadFrame("malformed") from None
+
+
+TO_REPLICA: Codec[ToReplica] = Codec(msgspec.msgpack.Decoder(Frame[ToReplica]))
+TO_HEAD: Codec[ToHead] = Codec(msgspec.msgpack.Decoder(Frame[ToHead]))

@@ -1,0 +1,153 @@
+"""ZMQ sockets on an asyncio loop, with callbacks in place of a task and a future for each frame."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+import zmq
+
+from omni_wire.codec import MAX_FRAME_BYTES
+
+log = logging.getLogger(__name__)
+
+MAX_QUEUED_FRAMES = 65_536
+_FRAMES_PER_TURN = 256
+_EVENTS, _POLLIN, _NOBLOCK, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK), int(zmq.SNDMORE)
+
+
+def new_context() -> zmq.Context[zmq.Socket[bytes]]:
+    context = zmq.Context()
+    context.set(zmq.MAX_SOCKETS, 16_384)
+    return context
+
+
+def _open(context: zmq.Context[zmq.Socket[bytes]], kind: int, address: str) -> zmq.Socket[bytes]:
+    socket = context.socket(kind)
+    socket.linger = 0
+    socket.sndhwm = socket.rcvhwm = MAX_QUEUED_FRAMES
+    socket.ipv6 = address.startswith("[")
+    # The codec counts and drops a frame over its limit. Past twice that, ZMQ will not even buffer it.
+    socket.maxmsgsize = 2 * MAX_FRAME_BYTES
+    return socket
+
+
+class _Reader:
+    """Calls `read_one` for each message that arrives.
+
+    A ZMQ socket's descriptor is edge-triggered, and a send can swallow the edge. So every send must
+    be followed by `recheck`.
+    """
+
+    def __init__(self, socket: zmq.Socket[bytes], read_one: Callable[[], None]) -> None:
+        self._socket = socket
+        self._read_one = read_one
+        self._loop = asyncio.get_running_loop()
+        self._descriptor = socket.fileno()
+        self._loop.add_reader(self._descriptor, self.read)
+        self.recheck()
+
+    def recheck(self) -> None:
+        if self._readable():
+            self._loop.call_soon(self.read)
+
+    def read(self, limit: int = _FRAMES_PER_TURN) -> None:
+        for _ in range(limit):
+            if not self._readable():
+                return
+            try:
+                self._read_one()
+            except Exception:
+                log.exception("a frame could not be handled")
+        self.recheck()
+
+    def close(self, linger_ms: int = 0) -> None:
+        if not self._socket.closed:
+            self._loop.remove_reader(self._descriptor)
+            self._socket.close(linger_ms)
+
+    def _readable(self) -> bool:
+        return not self._socket.closed and bool(self._socket.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
+
+
+class Dialer:
+    """A head's connection to one replica. It connects once: `on_lost` is the last thing it calls."""
+
+    def __init__(
+        self,
+        context: zmq.Context[zmq.Socket[bytes]],
+        address: str,
+        on_frame: Callable[[bytes], None],
+        on_lost: Callable[[], None],
+    ) -> None:
+        """Raises ConnectionError if the address cannot be used."""
+        self._on_lost = on_lost
+        self._socket = socket = _open(context, zmq.DEALER, address)
+        # ZMQ would reconnect to whoever has the address next. This socket is closed long before that.
+        socket.reconnect_ivl = 3_600_000
+        monitor = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
+        self._monitor = _Reader(monitor, self._lost)
+        self._frames = _Reader(socket, lambda: on_frame(socket.recv(_NOBLOCK)))
+        try:
+            socket.connect(f"tcp://{address}")
+        except zmq.ZMQError as error:
+            self.close()
+            raise ConnectionError(error.strerror) from None
+
+    def send(self, data: bytearray) -> bool:
+        """False if the frame was not queued, after which the connection is of no use."""
+        try:
+            self._socket.send(data, _NOBLOCK)
+        except zmq.ZMQError:
+            return False
+        self._frames.recheck()
+        return True
+
+    def close(self) -> None:
+        if not self._socket.closed:
+            self._socket.disable_monitor()
+        self._monitor.close()
+        self._frames.close()
+
+    def _lost(self) -> None:
+        self._frames.read(MAX_QUEUED_FRAMES)  # The replica's last words may have arrived with the news.
+        if not self._socket.closed:
+            self.close()
+            self._on_lost()
+
+
+class Listener:
+    """A replica's one socket, for all of its heads."""
+
+    def __init__(
+        self, context: zmq.Context[zmq.Socket[bytes]], address: str, on_frame: Callable[[bytes, bytes], None]
+    ) -> None:
+        """Raises OSError if the address cannot be bound. Port 0 takes a free one."""
+        self._on_frame = on_frame
+        self._socket = _open(context, zmq.ROUTER, address)
+        self._socket.router_mandatory = True  # Or a frame for a head that has gone is dropped silently.
+        try:
+            self._socket.bind(f"tcp://{address}")
+        except zmq.ZMQError as error:
+            self._socket.close()
+            raise OSError(error.errno, zmq.strerror(error.errno or 0)) from None
+        self.port = int(self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+        self._frames = _Reader(self._socket, self._read_one)
+
+    def send(self, peer: bytes, data: bytearray) -> bool:
+        """False if that head has gone, or has stopped reading."""
+        try:
+            self._socket.send(peer, _NOBLOCK | _MORE)
+            self._socket.send(data, _NOBLOCK)
+        except zmq.ZMQError:
+            return False
+        finally:
+            self._frames.recheck()
+        return True
+
+    def close(self) -> None:
+        """Frames still queued get a second to leave, once the context is terminated."""
+        self._frames.close(linger_ms=1000)
+
+    def _read_one(self) -> None:
+        peer, *parts = self._socket.recv_multipart(_NOBLOCK)
+        self._on_frame(peer, b"".join(parts))

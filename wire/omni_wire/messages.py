@@ -1,0 +1,131 @@
+"""What a head and a replica say to each other. A change that an older peer would misread raises PROTOCOL."""
+
+from msgspec import Struct
+
+from omni_pipeline import Chunk, Prompt, SamplingParams
+from omni_pipeline.spec import FinishReason, Recovery
+
+PROTOCOL = 1
+
+WINDOW = 256 * 1024
+"""The weight of output that an attempt may send before it needs credit."""
+
+CHUNK_OVERHEAD = 128
+"""A chunk's weight is its encoded size plus this, roughly what it takes to hold one in memory."""
+
+
+class _Message(Struct, frozen=True, array_like=True, gc=False):
+    pass
+
+
+class Hello(_Message, frozen=True, tag=0):
+    """Opens a session with the replica that the head believes to be at this address."""
+
+    replica_id: str
+    fingerprint: dict[str, str | None]
+    heartbeat_s: float
+    """How often the head wants to hear from the replica."""
+    patience_s: float
+    """How long a silence means that the head is gone."""
+
+
+class Submit(_Message, frozen=True, tag=1):
+    attempt: int
+    request_id: str
+    prompt: Prompt
+    params: SamplingParams
+    seed: int
+    inputs: tuple[str, ...]
+    """The stages whose output follows in Feed messages."""
+    spoken: bool
+    """The prompt has audio, even if it was left out because this stage does not read it."""
+    committed: list[Chunk]
+    """What earlier attempts produced."""
+
+
+class Feed(_Message, frozen=True, tag=2):
+    attempt: int
+    source: str
+    chunks: list[Chunk]
+    last: bool
+
+
+class Credit(_Message, frozen=True, tag=3):
+    attempt: int
+    weight: int
+
+
+class Abort(_Message, frozen=True, tag=4):
+    """Not answered: the head has already forgotten the attempt."""
+
+    attempt: int
+
+
+class Ping(_Message, frozen=True, tag=5):
+    sent_at: float
+
+
+class Welcome(_Message, frozen=True, tag=10):
+    capacity: int
+    recovery: Recovery
+    streams_input: bool
+    revision: str | None
+    """The weights that were really loaded, which an unpinned model name does not tell."""
+
+
+class Mismatch(_Message, frozen=True, tag=11):
+    """The answer to a Hello that was meant for another replica, or another model."""
+
+    reason: str
+
+
+class Output(Struct, array_like=True, gc=False, tag=12):
+    """Grows until its frame is sent."""
+
+    attempt: int
+    chunks: list[Chunk]
+    weight: int
+
+
+class Usage(Struct, frozen=True, array_like=True, gc=False):
+    prompt_tokens: int
+    completion_tokens: int
+
+
+class Done(_Message, frozen=True, tag=13):
+    attempt: int
+    finish_reason: FinishReason
+    usage: Usage | None
+
+
+class Failed(_Message, frozen=True, tag=14):
+    attempt: int
+    message: str
+    callers_fault: bool
+    param: str | None
+
+
+class Returned(_Message, frozen=True, tag=15):
+    """The replica will not run the attempt, or not run it further: it is full, or it is leaving."""
+
+    attempt: int
+
+
+class Draining(_Message, frozen=True, tag=16):
+    pass
+
+
+class Goodbye(_Message, frozen=True, tag=17):
+    """The replica has ended the session."""
+
+    reason: str
+
+
+class Pong(_Message, frozen=True, tag=18):
+    """Proves that the replica was alive after this time on the head's clock. A frame alone may be older."""
+
+    ping_sent_at: float
+
+
+ToReplica = Hello | Submit | Feed | Credit | Abort | Ping
+ToHead = Welcome | Mismatch | Output | Done | Failed | Returned | Draining | Goodbye | Pong

@@ -1,0 +1,59 @@
+"""One connection's worth of ordered frames. A session is never resumed: a new one starts from nothing."""
+
+from typing import Generic, TypeVar
+
+from omni_wire.codec import BadFrame, Codec, Frame
+
+Out = TypeVar("Out")
+In = TypeVar("In")
+
+
+class FrameLost(Exception):
+    """A frame is missing, so nothing after it can be trusted."""
+
+
+class Session(Generic[Out, In]):
+    def __init__(self, outgoing: Codec[Out], incoming: Codec[In], now: float) -> None:
+        self.outbox: list[Out] = []
+        self.heard_at = now
+        self._outgoing = outgoing
+        self._incoming = incoming
+        self._sent = 0
+        self._received = 0
+
+    def receive(self, data: bytes, now: float) -> Frame[In]:
+        """The next frame in order. After BadFrame the session goes on; after any other error it is over."""
+        frame = self._incoming.decode(data)
+        if frame.number < self._received:
+            raise BadFrame("stale")
+        if frame.number > self._received:
+            raise FrameLost(f"frame {self._received} was lost")
+        self._received += 1
+        self.heard_at = now
+        return frame
+
+    def flush(self, load: int = 0) -> list[bytearray]:
+        """Empties the outbox into one frame, or into several if one would be too large."""
+        messages, self.outbox = self.outbox, []
+        return self._frames(messages, load)
+
+    def _frames(self, messages: list[Out], load: int) -> list[bytearray]:
+        data = self._outgoing.encode(Frame(self._sent, load, messages))
+        if len(data) > self._outgoing.max_bytes and len(messages) > 1:
+            half = len(messages) // 2
+            return self._frames(messages[:half], load) + self._frames(messages[half:], load)
+        self._sent += 1
+        return [data]
+
+
+class Pulse:
+    """Tells a process how long it was itself not running, so that it does not blame its peers for it."""
+
+    def __init__(self) -> None:
+        self._last: float | None = None
+
+    def missed(self, now: float, interval: float) -> float:
+        """Call it once every `interval`."""
+        late = 0.0 if self._last is None else now - self._last - interval
+        self._last = now
+        return late if late > interval else 0.0
