@@ -1,0 +1,249 @@
+"""A replica's decisions: which heads it talks to, which attempts it takes, and when it may leave.
+
+Frames, the runner's reports and the time go in. Frames and orders for the runner come out.
+"""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal
+
+from omni_pipeline import Chunk
+from omni_wire import messages as wire
+from omni_wire.codec import TO_HEAD, TO_REPLICA, BadFrame, Frame, OtherProtocol
+from omni_wire.session import FrameLost, Pulse, Session
+
+log = logging.getLogger(__name__)
+
+MAX_HEADS = 1024
+_IDLE_TICK_S = 1.0
+
+
+@dataclass(eq=False, slots=True)
+class Peer:
+    """A head that has a session with this replica."""
+
+    name: bytes
+    session: Session[wire.ToHead, wire.ToReplica]
+    hello: wire.Hello
+    slots: dict[int, "Slot"] = field(default_factory=dict)
+    unsent: dict[int, wire.Output] = field(default_factory=dict)
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """Held from an attempt's admission until its code has stopped, which can be after its abort."""
+
+    peer: Peer
+    attempt: int
+    aborted: bool = False
+
+
+Order = tuple[Slot, wire.Submit | wire.Feed | wire.Credit | wire.Abort]
+Report = tuple[Slot, Chunk, int] | tuple[Slot, wire.Done | wire.Failed, None]
+"""A chunk and its weight, or the ending that the runner reports exactly once for each slot."""
+
+
+class Admission:
+    def __init__(
+        self,
+        replica_id: str,
+        fingerprint: dict[str, str | None],
+        welcome: wire.Welcome,
+        *,
+        drain_grace_s: float,
+        stall_timeout_s: float,
+    ) -> None:
+        self.phase: Literal["up", "draining", "drained"] = "up"
+        self.is_stuck = False
+        self.load = 0
+        self.dropped_frames: Counter[str] = Counter()
+        self.peers: dict[bytes, Peer] = {}
+        self._id = replica_id
+        self._fingerprint = fingerprint
+        self._welcome = welcome
+        self._drain_grace_s = drain_grace_s
+        self._stall_timeout_s = stall_timeout_s
+        self._drain_by = 0.0
+        self._stopping: dict[Slot, float] = {}
+        self._pulse = Pulse()
+        self._to_flush: dict[Peer, None] = {}
+        self._frames: list[tuple[bytes, bytearray]] = []
+        self._orders: list[Order] = []
+
+    @property
+    def tick_interval(self) -> float:
+        return min((peer.hello.heartbeat_s for peer in self.peers.values()), default=_IDLE_TICK_S)
+
+    def receive(self, name: bytes, data: bytes, now: float) -> None:
+        peer = self.peers.get(name)
+        session = peer.session if peer else Session(TO_HEAD, TO_REPLICA, now)
+        try:
+            messages = session.receive(data, now).messages
+        except BadFrame as error:
+            self._drop(error.kind)
+        except OtherProtocol as error:
+            log.warning("refused a head: %s", error)
+            self._frames.append((name, TO_HEAD.encode(Frame(0, 0, []))))  # Its header tells the head why.
+        except FrameLost as error:
+            self._drop("stale")
+            if peer:
+                self._close(peer, str(error), now)
+        else:
+            if peer:
+                for message in messages:
+                    self._handle(peer, message, now)
+            elif messages and isinstance(messages[0], wire.Hello):
+                self._greet(Peer(name, session, messages[0]))
+            else:
+                self._drop("stale")
+
+    def report(self, reports: list[Report]) -> None:
+        for slot, event, weight in reports:
+            peer = slot.peer
+            if weight is None:
+                self._release(slot, event)  # type: ignore[arg-type]
+            elif not slot.aborted:
+                if (output := peer.unsent.get(slot.attempt)) is None:
+                    output = peer.unsent[slot.attempt] = wire.Output(slot.attempt, [], 0)
+                    self._send(peer, output)
+                output.chunks.append(event)  # type: ignore[arg-type]
+                output.weight += weight
+
+    def head_lost(self, name: bytes, now: float) -> None:
+        if peer := self.peers.get(name):
+            self._close(peer, "its connection has closed", now)
+
+    def drain(self, now: float) -> None:
+        if self.phase == "up":
+            self.phase = "draining"
+            self._drain_by = now + self._drain_grace_s
+            for peer in self.peers.values():
+                self._send(peer, wire.Draining())
+            self._leave_if_idle()
+
+    def hand_over(self, now: float) -> None:
+        """Ends a drain at once: the heads move whatever still runs."""
+        self.drain(now)
+        for peer in self.peers.values():
+            for slot in list(peer.slots.values()):
+                self._abort(slot, now)
+                self._send(peer, wire.Returned(slot.attempt))
+        self.phase = "drained"
+
+    def tick(self, now: float) -> None:
+        missed = self._pulse.missed(now, self.tick_interval)
+        for peer in list(self.peers.values()):
+            peer.session.heard_at = min(now, peer.session.heard_at + missed)
+            if now - peer.session.heard_at > peer.hello.patience_s:
+                self._close(peer, f"it has been silent for {peer.hello.patience_s:g} s", now)
+            else:
+                self._to_flush[peer] = None
+        for slot in self._stopping if missed else ():
+            self._stopping[slot] += missed
+        oldest = next(iter(self._stopping.values()), now)
+        if now - oldest > self._stall_timeout_s and not self.is_stuck:
+            log.error(
+                "leaving: stage code still runs %g s after its request was aborted", self._stall_timeout_s
+            )
+            self.is_stuck = True
+            self.drain(now)
+        if self.phase == "draining" and now >= self._drain_by:
+            self.hand_over(now)
+
+    def take_orders(self) -> list[Order]:
+        orders, self._orders = self._orders, []
+        return orders
+
+    def take_frames(self) -> list[tuple[bytes, bytearray]]:
+        frames, self._frames = self._frames, []
+        for peer in self._to_flush:
+            peer.unsent.clear()
+            frames += [(peer.name, data) for data in peer.session.flush(self.load - len(peer.slots))]
+        self._to_flush.clear()
+        return frames
+
+    def _greet(self, peer: Peer) -> None:
+        hello = peer.hello
+        differences = [
+            f"its {key} is {ours!r}, not {hello.fingerprint.get(key)!r}"
+            for key, ours in self._fingerprint.items()
+            if hello.fingerprint.get(key) != ours
+        ]
+        if hello.replica_id != self._id:
+            self._send(peer, wire.Goodbye(f"its address now belongs to {self._id}"))
+        elif differences:
+            log.warning("a head refused this replica: %s", "; ".join(differences))
+            self._send(peer, wire.Mismatch("; ".join(differences)))
+        elif len(self.peers) >= MAX_HEADS:
+            self._send(peer, wire.Goodbye(f"it already has {MAX_HEADS} heads"))
+        else:
+            self.peers[peer.name] = peer
+            self._send(peer, self._welcome)
+            if self.phase != "up":
+                self._send(peer, wire.Draining())
+
+    def _handle(self, peer: Peer, message: wire.ToReplica, now: float) -> None:
+        if isinstance(message, wire.Ping):
+            self._send(peer, wire.Pong(message.sent_at))
+            return
+        if isinstance(message, wire.Hello):
+            return
+        slot = peer.slots.get(message.attempt)
+        if slot is None:
+            if isinstance(message, wire.Submit):
+                self._admit(peer, message)
+        elif isinstance(message, wire.Abort):
+            self._abort(slot, now)
+            self._leave_if_idle()
+        elif not isinstance(message, wire.Submit):
+            self._orders.append((slot, message))
+
+    def _admit(self, peer: Peer, submit: wire.Submit) -> None:
+        if self.phase != "up" or self.load >= self._welcome.capacity:
+            self._send(peer, wire.Returned(submit.attempt))
+            return
+        self.load += 1
+        slot = peer.slots[submit.attempt] = Slot(peer, submit.attempt)
+        self._orders.append((slot, submit))
+
+    def _abort(self, slot: Slot, now: float) -> None:
+        slot.aborted = True
+        del slot.peer.slots[slot.attempt]
+        self._stopping[slot] = now
+        self._orders.append((slot, wire.Abort(slot.attempt)))
+
+    def _release(self, slot: Slot, ending: wire.Done | wire.Failed) -> None:
+        if self.load >= self._welcome.capacity:
+            self._to_flush.update(dict.fromkeys(self.peers.values()))  # Any of them may wait for this slot.
+        self.load -= 1
+        if slot.aborted:
+            del self._stopping[slot]
+        else:
+            del slot.peer.slots[slot.attempt]
+            self._send(slot.peer, ending)
+            self._leave_if_idle()
+
+    def _close(self, peer: Peer, reason: str, now: float) -> None:
+        if peer.slots:
+            log.warning("dropping %d requests of a head: %s", len(peer.slots), reason)
+        for slot in list(peer.slots.values()):
+            self._abort(slot, now)
+        del self.peers[peer.name]
+        self._send(peer, wire.Goodbye(f"it gave up on this head: {reason}"))
+        self._leave_if_idle()
+
+    def _leave_if_idle(self) -> None:
+        if self.phase == "draining" and self.load == len(self._stopping):
+            self.phase = "drained"
+
+    def _send(self, peer: Peer, message: wire.ToHead) -> None:
+        peer.session.outbox.append(message)
+        self._to_flush[peer] = None
+
+    def _drop(self, kind: str) -> None:
+        self.dropped_frames[kind] += 1
+        if (
+            self.dropped_frames[kind].bit_count() == 1
+        ):  # At 1, 2, 4, 8 ..., so that a flood cannot fill the log.
+            log.warning("dropped a %s frame (%d so far)", kind, self.dropped_frames[kind])

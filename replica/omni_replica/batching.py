@@ -1,0 +1,93 @@
+"""Gathers single requests into calls of `Stage.run_batch`."""
+
+import asyncio
+from contextlib import aclosing, suppress
+from typing import Any
+
+from omni_replica.calling import Outputs, as_generator
+from omni_replica.request import Request
+from omni_replica.stage import Stage
+
+_END = object()
+
+
+class _Member:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.arrived_at = asyncio.get_running_loop().time()
+        # One slow reader must not hold up the batch, so this is bounded only by the batch's output.
+        self.outputs: asyncio.Queue[Any] = asyncio.Queue()
+        self.has_left = False
+        self.released = asyncio.Event()
+
+
+class Batcher:
+    """Runs one batch at a time. The replica's slots bound how many requests wait here."""
+
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+        self._run_batch = as_generator(stage.run_batch)
+        self._waiting: list[_Member] = []
+        self._full = asyncio.Event()
+        self._worker: asyncio.Task[None] | None = None
+
+    async def run(self, request: Request) -> Outputs:
+        member = _Member(request)
+        self._waiting.append(member)
+        if len(self._waiting) >= self._stage.max_batch_size:
+            self._full.set()
+        if self._worker is None or self._worker.done():
+            self._worker = asyncio.create_task(self._work())
+        try:
+            while (output := await member.outputs.get()) is not _END:
+                if isinstance(output, BaseException):
+                    raise output
+                yield output
+        finally:
+            member.has_left = True
+            if member in self._waiting:
+                self._waiting.remove(member)
+            elif request.aborted:
+                await member.released.wait()  # It keeps its slot while the stage still works on it.
+
+    async def _work(self) -> None:
+        size = self._stage.max_batch_size
+        while self._waiting:
+            if len(self._waiting) < size:
+                self._full.clear()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout_at(
+                        self._waiting[0].arrived_at + self._stage.max_batch_wait_ms / 1e3
+                    ):
+                        await self._full.wait()
+            batch, self._waiting = self._waiting[:size], self._waiting[size:]
+            await self._run(batch)
+
+    async def _run(self, batch: list[_Member]) -> None:
+        ending: object = _END
+        answered = False
+        try:
+            if not all(member.has_left for member in batch):
+                async with aclosing(self._run_batch([member.request for member in batch])) as steps:
+                    async for outputs in steps:
+                        _share_out(outputs, batch)
+                        answered = True
+                        if all(member.has_left for member in batch):
+                            break
+        except BaseException as error:
+            ending = error
+        if ending is not _END and len(batch) > 1 and not answered:
+            for member in batch:  # Only the request that caused it should fail, so find out which.
+                await self._run([member])
+            return
+        for member in batch:
+            member.outputs.put_nowait(ending)
+            member.released.set()
+
+
+def _share_out(outputs: Any, batch: list[_Member]) -> None:
+    if isinstance(outputs, str) or not hasattr(outputs, "__len__") or len(outputs) != len(batch):
+        raise TypeError(f"run_batch must give a list with one entry for each of its {len(batch)} requests")
+    for member, output in zip(batch, outputs, strict=True):
+        if not member.has_left:
+            member.outputs.put_nowait(output)

@@ -1,0 +1,122 @@
+"""omni-replica"""
+
+import asyncio
+import logging
+import os
+import secrets
+import sys
+import time
+from typing import NoReturn
+
+import click
+import uvloop
+
+from omni_pipeline import command
+from omni_pipeline.catalog import missing_extra
+from omni_pipeline.errors import OmniError
+from omni_pipeline.loader import load_pipeline, parse_overrides
+from omni_pipeline.spec import Pipeline, StageSpec
+from omni_replica.loading import find_stage
+from omni_replica.server import Replica
+from omni_replica.supervisor import Supervisor
+from omni_wire.launch import Progress
+
+log = logging.getLogger(__name__)
+
+
+@click.command(context_settings=command.SETTINGS)
+@click.argument("source", metavar="PIPELINE")
+@command.option("--stage", metavar="NAME|INDEX", required=True, help="The stage to serve.")
+@command.option(
+    "--coordinator",
+    "coordinators",
+    metavar="HOST:PORT[,...]",
+    required=True,
+    callback=command.split_addresses,
+    help="Where to register. It need not be running yet.",
+)
+@command.option("--host", default="127.0.0.1", help="Address to listen on for heads.")
+@command.option("--port", type=command.PORT, default=0, help="ZMQ port; 0 takes a free one.")
+@command.option(
+    "--advertise", metavar="HOST[:PORT]", help="Where heads reach this replica, if not at --host."
+)
+@command.stage_overrides_option
+@command.log_level_option
+@click.option("--launcher-fd", type=int, hidden=True)
+@click.version_option(package_name="omnifleet")
+@command.reports_errors
+def main(
+    source: str,
+    stage: str,
+    coordinators: list[str],
+    host: str,
+    port: int,
+    advertise: str | None,
+    stage_overrides: str | None,
+    log_level: str,
+    launcher_fd: int | None,
+) -> None:
+    """Serve one stage of PIPELINE, a file, a bundled name or a model, to any number of heads."""
+    pipeline = load_pipeline(source, parse_overrides(stage_overrides))
+    spec = pipeline.stage(stage)
+    replica_id = f"{spec.name}-{secrets.token_hex(4)}"
+    command.start_logging(replica_id, log_level)
+
+    async def serve() -> None:
+        supervisor = None if launcher_fd is None else Supervisor(launcher_fd)
+        replica = Replica(replica_id, pipeline, spec, coordinators, (host, port), advertise)
+        await _serve(replica, pipeline, spec, supervisor)
+
+    uvloop.run(serve())
+
+
+async def _serve(
+    replica: Replica, pipeline: Pipeline, spec: StageSpec, supervisor: Supervisor | None
+) -> None:
+    async def pass_on_signals() -> None:
+        signals = command.stop_signals()
+        while True:
+            replica.on_signal(await signals.get())
+
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(pass_on_signals())
+        tasks.create_task(_start(replica, pipeline, spec, supervisor))
+        await replica.wait_until_left()
+        await replica.close()
+        _exit(1 if replica.is_stuck else 0)
+
+
+async def _start(
+    replica: Replica, pipeline: Pipeline, spec: StageSpec, supervisor: Supervisor | None
+) -> None:
+    try:
+        make_stage = await asyncio.to_thread(find_stage, pipeline, spec)
+        if supervisor:
+            supervisor.tell(Progress("checked"))
+            await supervisor.wait_for_turn()
+        if problem := missing_extra(spec.engine):
+            raise pipeline.error(spec, ("engine",), problem)
+        log.log(logging.DEBUG if supervisor else logging.INFO, "loading %s", spec.model or spec.engine)
+        began = time.monotonic()
+        await replica.load(make_stage)
+    except Exception as error:
+        if not isinstance(error, OmniError):
+            log.exception("loading failed")
+        cause = str(error) if isinstance(error, OmniError) else f"{type(error).__name__}: {error}"
+        message = cause if f'stage "{spec.name}"' in cause else f'stage "{spec.name}" failed to load: {cause}'
+        if supervisor:
+            supervisor.tell(Progress("failed", message[:4000].encode(errors="replace").decode()))
+        else:
+            click.echo(f"Error: {message}", err=True)
+        _exit(1)
+    if supervisor:
+        supervisor.tell(Progress("up"))
+    else:
+        log.info("up at %s after %.1f s", replica.address, time.monotonic() - began)
+
+
+def _exit(status: int) -> NoReturn:
+    """A normal exit would wait for the stage's threads, which may be in the middle of a load, or stuck."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

@@ -1,0 +1,95 @@
+"""Text to speech, a sentence at a time, with a Piper voice. piper-tts is under the GPL-3.0."""
+
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from omni_pipeline import Audio, Chunk, InvalidRequest, PipelineError, Prompt
+from omni_pipeline.errors import unknown
+from omni_pipeline.sources import PIPER_VOICE
+from omni_replica import Request, Stage
+from omni_replica.text import Sentences
+
+VOICES_REPOSITORY = "rhasspy/piper-voices"
+# OpenAI's clients must name a voice, and know only these. Each means the model's own.
+DEFAULT_VOICE_NAMES = (
+    *("default", "alloy", "ash", "ballad", "cedar", "coral", "echo"),
+    *("fable", "marin", "nova", "onyx", "sage", "shimmer", "verse"),
+)
+_PAUSE_S = 0.15
+
+
+class Piper(Stage):
+    """Each chunk is one sentence: its sound and its text. So the committed text says where to go on."""
+
+    recovery = "continue"
+    streams_input = True
+    honours = ("voice", "speed")
+
+    def __init__(
+        self,
+        model: str,
+        revision: str | None = None,
+        noise_scale: float | None = None,
+        noise_w_scale: float | None = None,
+    ) -> None:
+        import onnxruntime
+        from piper import PiperVoice
+
+        path = _find_voice(model, revision)
+        self._voice = PiperVoice.load(
+            path, use_cuda="CUDAExecutionProvider" in onnxruntime.get_available_providers()
+        )
+        self._noise = (noise_scale, noise_w_scale)
+        own_names = dict.fromkeys((*DEFAULT_VOICE_NAMES, path.stem))
+        self._speakers: dict[str, int | None] = own_names | dict(self._voice.config.speaker_id_map)
+        with path.open("rb") as file:
+            self.revision = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+    def warm_up(self) -> None:
+        list(self.run(Request(Prompt(text="Hello."))))
+
+    def run(self, request: Request) -> Iterator[Chunk]:
+        voice = request.params.voice or "default"
+        if voice not in self._speakers:
+            raise InvalidRequest(unknown("voice", voice, self._speakers), param="voice")
+        speaker, speed = self._speakers[voice], request.params.speed or 1
+        sentences = Sentences()
+        for chunk in request.stream(skip=Chunk(text=request.committed.text)):
+            for sentence in sentences.push(chunk.text):
+                yield self._speak(sentence, speaker, speed)
+        for sentence in sentences.finish():
+            yield self._speak(sentence, speaker, speed)
+
+    def _speak(self, sentence: str, speaker: int | None, speed: float) -> Chunk:
+        from piper import SynthesisConfig
+
+        if not any(character.isalnum() for character in sentence):
+            return Chunk(text=sentence)
+        config = self._voice.config
+        settings = SynthesisConfig(speaker, config.length_scale / speed, *self._noise)
+        words = sentence.replace("[[", "[").replace("\0", " ")  # Piper takes [[...]] for raw phonemes.
+        sounds = [part.audio_float_array for part in self._voice.synthesize(words, settings)]
+        pause = np.zeros(int(_PAUSE_S / speed * config.sample_rate), np.float32)
+        return Chunk(sentence, audio=Audio.from_samples(np.concatenate([*sounds, pause]), config.sample_rate))
+
+
+def _find_voice(model: str, revision: str | None) -> Path:
+    """The .onnx file, with its .onnx.json beside it."""
+    from huggingface_hub import hf_hub_download
+
+    path = Path(model)
+    if path.is_file():
+        return path
+    if path.is_dir() and len(found := list(path.glob("*.onnx"))) == 1:
+        return found[0]
+    voice = PIPER_VOICE.fullmatch(model)
+    if voice is None:
+        raise PipelineError(
+            f'"{model}" is not an .onnx file, a folder with one, or a name such as en_US-ljspeech-medium'
+        )
+    name = "{language}/{locale}/{name}/{quality}/{model}.onnx".format(model=model, **voice.groupdict())
+    hf_hub_download(VOICES_REPOSITORY, f"{name}.json", revision=revision)
+    return Path(hf_hub_download(VOICES_REPOSITORY, name, revision=revision))

@@ -1,0 +1,108 @@
+"""Continuous batching: one thread steps the model for all requests, and takes in new ones between steps."""
+
+import asyncio
+import queue
+import threading
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from omni_pipeline import SamplingParams
+from omni_replica.engines.transformers.batch import Batch, Forward
+from omni_replica.engines.transformers.sampler import is_greedy, sample
+
+_PREFILL_TOKENS_PER_STEP = 2048  # So that a burst of prompts does not hold up the running streams.
+
+
+@dataclass(eq=False)
+class _Sequence:
+    tokens: list[int]
+    limit: int
+    params: SamplingParams
+    seed: int
+    loop: asyncio.AbstractEventLoop
+    made: asyncio.Queue[int | Exception] = field(default_factory=asyncio.Queue)  # Bounded by `limit`.
+    is_over: bool = False
+
+    def hand_out(self, result: int | Exception) -> None:
+        self.loop.call_soon_threadsafe(self.made.put_nowait, result)
+
+
+class Generator:
+    def __init__(self, model: Any) -> None:
+        self._forward = Forward(model)
+        self._arrivals: queue.SimpleQueue[_Sequence] = queue.SimpleQueue()  # Bounded by the replica's slots.
+        self._running: dict[Batch, list[_Sequence]] = {}
+        threading.Thread(target=self._work, name="generator", daemon=True).start()
+
+    async def generate(
+        self, prompt: list[int], count: int, params: SamplingParams, seed: int
+    ) -> AsyncGenerator[int, None]:
+        """Up to `count` tokens. Closing it takes the sequence out of the batch at the next step."""
+        sequence = _Sequence(list(prompt), len(prompt) + count, params, seed, asyncio.get_running_loop())
+        self._arrivals.put(sequence)
+        try:
+            for _ in range(count):
+                if isinstance(made := await sequence.made.get(), Exception):
+                    raise made
+                yield made
+        finally:
+            sequence.is_over = True
+
+    @torch.inference_mode()
+    def _work(self) -> None:
+        while True:
+            self._take_in()
+            try:
+                self._merge()
+                for batch in list(self._running):
+                    self._step(batch)
+            except Exception as error:  # Out of memory, most likely. It is nobody's own fault.
+                for sequences in self._running.values():
+                    for sequence in sequences:
+                        sequence.hand_out(error)
+                self._running.clear()
+
+    def _take_in(self) -> None:
+        budget = _PREFILL_TOKENS_PER_STEP
+        while budget > 0 and not (self._running and self._arrivals.empty()):
+            sequence = self._arrivals.get()
+            if sequence.is_over:
+                continue
+            budget -= len(sequence.tokens)
+            try:
+                batch = Batch(self._forward, sequence.tokens)
+                self._choose(batch, [sequence])
+            except Exception as error:
+                sequence.hand_out(error)
+            else:
+                self._running[batch] = [sequence]
+
+    def _merge(self) -> None:
+        if self._forward.can_merge and len(self._running) > 1:
+            first, *others = self._running
+            first.absorb(others)
+            self._running = {first: [sequence for members in self._running.values() for sequence in members]}
+
+    def _step(self, batch: Batch) -> None:
+        sequences = self._running[batch]
+        rows = [row for row, s in enumerate(sequences) if not s.is_over and len(s.tokens) < s.limit]
+        if not rows:
+            del self._running[batch]
+            return
+        if len(rows) < len(sequences):
+            batch.keep(rows)
+            sequences = self._running[batch] = [sequences[row] for row in rows]
+        batch.step([sequence.tokens[-1] for sequence in sequences])
+        self._choose(batch, sequences)
+
+    def _choose(self, batch: Batch, sequences: list[_Sequence]) -> None:
+        choices = batch.logits.argmax(-1)
+        for row, sequence in enumerate(sequences):
+            if not is_greedy(sequence.params):
+                choices[row] = sample(batch.logits[row], sequence.params, sequence.seed, len(sequence.tokens))
+        for sequence, token in zip(sequences, choices.tolist(), strict=True):
+            sequence.tokens.append(token)
+            sequence.hand_out(token)

@@ -1,0 +1,126 @@
+"""From a request to token ids, and from token ids to chunks."""
+
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from typing import Any
+
+from omni_pipeline import Chunk, InvalidRequest, Prompt, SamplingParams
+from omni_replica import Request, Stage
+from omni_replica.engines.transformers.answer import Answer
+from omni_replica.engines.weights import Dtype, load_model, loaded_revision
+
+_DEFAULT_CONTEXT = 4096
+_MAX_CHARS_PER_TOKEN = 100
+
+
+class Transformers(Stage):
+    recovery = "continue"
+    honours = ("max_tokens", "temperature", "top_p", "top_k", "stop", "ignore_eos")
+
+    def __init__(
+        self,
+        model: str,
+        revision: str | None = None,
+        device: str = "auto",
+        dtype: Dtype = "auto",
+        max_model_len: int | None = None,
+        chat_template: str | None = None,
+        trust_remote_code: bool = False,
+    ) -> None:
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
+        from omni_replica.engines.transformers.generator import Generator
+
+        hub_args: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
+        self.model = load_model(AutoModelForCausalLM, model, device, dtype, **hub_args)
+        self.revision = loaded_revision(model, revision)
+        self._tokenizer: Any = AutoTokenizer.from_pretrained(model, **hub_args)
+        self._chat_template = chat_template or self._tokenizer.chat_template
+        config = self.model.config.get_text_config()
+        self._context = max_model_len or getattr(config, "max_position_embeddings", _DEFAULT_CONTEXT)
+        self._vocabulary = self.model.get_input_embeddings().num_embeddings
+        ends = self.model.generation_config.eos_token_id
+        self._ends = {*(ends if isinstance(ends, list) else [ends]), self._tokenizer.eos_token_id}
+        self._generator = Generator(self.model)
+
+    async def warm_up(self) -> None:
+        async for _ in self.run(Request(Prompt(text="Hello"), SamplingParams(max_tokens=2))):
+            pass
+
+    async def run(self, request: Request) -> AsyncIterator[Chunk]:
+        params, committed = request.params, request.committed
+        prompt = self._encode(request)
+        request.prompt_tokens = len(prompt)
+        answer = Answer(
+            self._tokenizer,
+            follows=() if request.messages else prompt,
+            max_tokens=self._room(request, len(prompt)),
+            ends=() if params.ignore_eos else self._ends,
+            stops=params.stop_strings,
+        )
+        for token in committed.token_ids:  # This brings back any half character or stop string that was held.
+            answer.push(token)
+        if answer.finish_reason is None:
+            tokens = self._generator.generate(
+                [*prompt, *committed.token_ids], answer.tokens_left, params, request.seed
+            )
+            async with aclosing(tokens):
+                async for token in tokens:
+                    yield Chunk(answer.push(token), (token,))
+                    if answer.finish_reason:
+                        break
+        request.finish_reason = answer.finish_reason or "length"
+
+    def _encode(self, request: Request) -> list[int]:
+        field = _prompt_field(request)
+        if request.prompt.token_ids and not request.sources:
+            if not all(0 <= token < self._vocabulary for token in request.prompt.token_ids):
+                raise InvalidRequest(f"token ids must be from 0 to {self._vocabulary - 1}", param=field)
+            return list(request.prompt.token_ids)
+        text = self._render(request) if request.messages else request.text
+        if len(text) > self._context * _MAX_CHARS_PER_TOKEN:  # Not worth holding up other streams to count.
+            raise InvalidRequest(f"the prompt is far longer than {self._context} tokens", param=field)
+        tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=not request.messages)
+        if not tokens:
+            raise InvalidRequest("the prompt is empty", param=field)
+        return tokens
+
+    def _render(self, request: Request) -> str:
+        from jinja2 import TemplateError
+
+        if not self._chat_template:
+            raise InvalidRequest(
+                "the model has no chat template; use /v1/completions, or set chat_template in engine_args",
+                param="messages",
+            )
+        try:
+            text: str = self._tokenizer.apply_chat_template(
+                [{"role": message.role, "content": message.content} for message in request.messages],
+                chat_template=self._chat_template if isinstance(self._chat_template, str) else None,
+                add_generation_prompt=True,
+                tokenize=False,
+            )
+        except TemplateError as error:
+            raise InvalidRequest(
+                f"the chat template refuses these messages: {error}", param="messages"
+            ) from None
+        return text
+
+    def _room(self, request: Request, prompt_tokens: int) -> int:
+        room: int = self._context - prompt_tokens
+        wanted = request.params.max_tokens
+        if room < 1:
+            raise InvalidRequest(
+                f"the prompt has {prompt_tokens} tokens, but the model's context is {self._context}",
+                param=_prompt_field(request),
+            )
+        if wanted and wanted > room:
+            raise InvalidRequest(
+                f"max_tokens is {wanted}, but the prompt's {prompt_tokens} tokens leave room for {room}",
+                param="max_tokens",
+            )
+        return wanted or room
+
+
+def _prompt_field(request: Request) -> str:
+    return "messages" if request.prompt.messages else "prompt"

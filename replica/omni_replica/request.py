@@ -1,0 +1,205 @@
+"""One request, as a stage sees it."""
+
+import asyncio
+import concurrent.futures
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, Self
+
+from omni_pipeline import Audio, Chunk, Message, Prompt, SamplingParams
+from omni_pipeline.errors import Aborted, unknown
+from omni_pipeline.sampling import NO_PARAMS
+from omni_pipeline.spec import FinishReason
+from omni_replica.payload import unpack
+from omni_replica.prefix import Prefix
+
+_NOTHING = Chunk()
+
+
+class Inbox:
+    """What one earlier stage has sent and this one has not read. Lives on the engine's loop."""
+
+    def __init__(self, whole: Chunk | None = None) -> None:
+        """Holds only `whole`, or else whatever is put in from the wire."""
+        self._chunks = deque(() if whole is None else (whole,))
+        self._packed = whole is None
+        self._ended = whole is not None
+        self._broken = False
+        self._changed = asyncio.Event()
+
+    def put(self, chunks: Sequence[Chunk], last: bool) -> None:
+        self._chunks.extend(chunks)
+        self._ended = last
+        self._changed.set()
+
+    def abort(self) -> None:
+        self._broken = True
+        self._changed.set()
+
+    async def get(self) -> Chunk | None:
+        """None at the end."""
+        while not self._broken:
+            if self._chunks:
+                return unpack(self._chunks.popleft()) if self._packed else self._chunks.popleft()
+            if self._ended:
+                return None
+            self._changed.clear()
+            await self._changed.wait()
+        raise Aborted("the request was aborted")
+
+
+class ChunkStream:
+    """Input as it arrives. Read it with `for` in a plain stage, and with `async for` in an async one."""
+
+    def __init__(self, inboxes: list[Inbox], skip: Chunk, loop: asyncio.AbstractEventLoop | None) -> None:
+        self._inboxes = deque(inboxes)
+        self._skip = Prefix(skip) if skip else None
+        self._loop = loop
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Chunk:
+        if (chunk := await self._next()) is None:
+            raise StopAsyncIteration
+        return chunk
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Chunk:
+        if _is_in_event_loop():
+            raise RuntimeError('in an async stage, read request.stream() with "async for"')
+        if self._loop is None:
+            chunk = asyncio.run(self._next())
+        else:
+            try:
+                chunk = asyncio.run_coroutine_threadsafe(self._next(), self._loop).result()
+            except concurrent.futures.CancelledError:
+                raise Aborted("the request was aborted") from None
+        if chunk is None:
+            raise StopIteration
+        return chunk
+
+    async def _next(self) -> Chunk | None:
+        while self._inboxes:
+            chunk = await self._inboxes[0].get()
+            if chunk is None:
+                self._inboxes.popleft()
+            elif chunk := self._skip.strip(chunk) if self._skip else chunk:
+                return chunk
+        return None
+
+
+def _is_in_event_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
+class Request:
+    """To try a stage without a fleet, make one yourself: `Request(Prompt(text="hello"))`."""
+
+    def __init__(
+        self,
+        prompt: Prompt,
+        params: SamplingParams = NO_PARAMS,
+        *,
+        id: str = "",
+        seed: int = 0,
+        committed: Chunk = _NOTHING,
+    ) -> None:
+        self.id = id
+        self.prompt = prompt
+        """What the caller sent. Only a stage that the request enters at gets its audio."""
+        self.params = params
+        self.seed = seed
+        """The caller's seed, or else a random one. It is the same for every attempt."""
+        self.committed = committed
+        """All that earlier attempts emitted."""
+        self.aborted = False
+        """Nobody waits for the answer any more. A plain method that runs for long should check this."""
+        self.finish_reason: FinishReason = "stop"
+        self.prompt_tokens: int | None = None
+        """Set it to report usage. Completion tokens are counted from the chunks' `token_ids`."""
+
+        self._inboxes: dict[str, Inbox] = {}
+        self._inputs: dict[str, Chunk] | None = {}
+        self._spoken = prompt.audio is not None
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """The earlier stages that feed this one. With none, the input is the prompt."""
+        return tuple(self._inboxes)
+
+    @property
+    def inputs(self) -> dict[str, Chunk]:
+        """The whole output of each of the `sources`."""
+        if self._inputs is None:
+            raise RuntimeError("a stage with streams_input reads its input from request.stream()")
+        return self._inputs
+
+    @property
+    def text(self) -> str:
+        return self._whole_input().text
+
+    @property
+    def audio(self) -> Audio | None:
+        return self._whole_input().audio
+
+    @property
+    def items(self) -> tuple[Any, ...]:
+        return self._whole_input().items
+
+    @property
+    def messages(self) -> tuple[Message, ...]:
+        """The conversation, with the earlier stages' text as its last turn. Empty for a raw prompt."""
+        messages = self.prompt.messages
+        if not (messages and self.sources):
+            return messages
+        typed = messages[-1].content if self._spoken else ""  # A transcript adds to what was typed beside it.
+        return (*messages[:-1], Message(messages[-1].role, f"{typed}\n{self.text}" if typed else self.text))
+
+    def stream(self, source: str | None = None, *, skip: Chunk = _NOTHING) -> ChunkStream:
+        """The chunks of one source, or of each in turn, less a beginning equal to `skip`."""
+        if source is not None and source not in self._inboxes:
+            raise ValueError(unknown("input", source, self._inboxes))
+        names = self.sources if source is None else (source,)
+        if not names:
+            inboxes = [Inbox(self._whole_input())]
+        elif self._inputs is None:
+            inboxes = [self._inboxes[name] for name in names]
+        else:
+            inboxes = [Inbox(self._inputs[name]) for name in names]
+        return ChunkStream(inboxes, skip, self._loop)
+
+    def _whole_input(self) -> Chunk:
+        if not self.sources:
+            return Chunk(text=self.prompt.latest_text, audio=self.prompt.audio)
+        return Chunk.join(list(self.inputs.values()))
+
+
+class FedRequest(Request):
+    """The runner's side of a request whose input comes from earlier stages."""
+
+    def expect(self, sources: Sequence[str], spoken: bool) -> None:
+        self._inboxes = {source: Inbox() for source in sources}
+        self._inputs = None
+        self._spoken = spoken
+        self._loop = asyncio.get_running_loop()
+
+    def feed(self, source: str, chunks: Sequence[Chunk], last: bool) -> None:
+        self._inboxes[source].put(chunks, last)
+
+    async def gather(self) -> None:
+        self._inputs = {
+            name: Chunk.join([chunk async for chunk in self.stream(name)]) for name in self.sources
+        }
+
+    def break_off(self) -> None:
+        """Wakes whatever waits for more input."""
+        for inbox in self._inboxes.values():
+            inbox.abort()

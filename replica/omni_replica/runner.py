@@ -1,0 +1,192 @@
+"""Runs a stage's code on a loop and thread of its own, so that the replica's I/O never waits for it."""
+
+import asyncio
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import uvloop
+
+from omni_pipeline import Chunk, InvalidRequest, OmniError
+from omni_pipeline.errors import StageFailed
+from omni_replica.admission import Order, Report, Slot
+from omni_replica.batching import Batcher
+from omni_replica.calling import Outputs, as_generator, call
+from omni_replica.payload import pack, unpack
+from omni_replica.prefix import Prefix
+from omni_replica.request import FedRequest
+from omni_replica.stage import Stage
+from omni_wire import messages as wire
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_MAX_ERROR_CHARS = 2000
+
+
+class EngineThread:
+    """The loop that async stage code runs on."""
+
+    def __init__(self) -> None:
+        self.loop = uvloop.new_event_loop()
+        threading.Thread(target=self._run, name="engine", daemon=True).start()
+
+    async def wait_for(self, work: Coroutine[Any, Any, T]) -> T:
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self.loop))
+
+    def _run(self) -> None:
+        while True:
+            try:
+                self.loop.run_forever()
+            except BaseException:  # sys.exit() in a task that a stage started stops a loop.
+                log.exception("a task of the stage tried to exit")
+
+
+@dataclass(slots=True)
+class _Job:
+    slot: Slot
+    request: FedRequest
+    credit: int = wire.WINDOW
+    task: asyncio.Task[None] | None = None
+    started: bool = False
+    unblocked: asyncio.Future[None] | None = None
+
+
+class Runner:
+    """Made and called on the I/O loop. Methods with an underscore run on the engine's."""
+
+    def __init__(
+        self, stage: Stage, engine: EngineThread, max_chunk_bytes: float, on_reports: Callable[[], None]
+    ) -> None:
+        self._stage = stage
+        self._engine = engine
+        self._max_chunk_bytes = max_chunk_bytes
+        batched = type(stage).run_batch is not Stage.run_batch
+        self._run: Callable[..., Outputs] = Batcher(stage).run if batched else as_generator(stage.run)
+        self._jobs: dict[Slot, _Job] = {}
+        self._io_loop = asyncio.get_running_loop()
+        self._on_reports = on_reports
+        self._reports: deque[Report] = deque()
+        self._announced = False
+
+    def order(self, orders: list[Order]) -> None:
+        for slot, order in orders:
+            # Set from here, since code that keeps the engine's loop busy would never see it otherwise.
+            if isinstance(order, wire.Abort) and (job := self._jobs.get(slot)):
+                job.request.aborted = True
+        self._engine.loop.call_soon_threadsafe(self._obey, orders)
+
+    def take_reports(self) -> list[Report]:
+        self._announced = False
+        return [self._reports.popleft() for _ in range(len(self._reports))]
+
+    async def warm_up(self) -> None:
+        await self._engine.wait_for(call(self._stage.warm_up))
+
+    async def close(self) -> None:
+        await self._engine.wait_for(call(self._stage.close))
+
+    def _obey(self, orders: list[Order]) -> None:
+        for slot, order in orders:
+            if isinstance(order, wire.Submit):
+                self._start(slot, order)
+            elif job := self._jobs.get(slot):
+                if isinstance(order, wire.Credit):
+                    job.credit += order.weight
+                    if job.unblocked and not job.unblocked.done():
+                        job.unblocked.set_result(None)
+                elif isinstance(order, wire.Feed):
+                    job.request.feed(order.source, order.chunks, order.last)
+                else:
+                    self._abort(job)
+
+    def _start(self, slot: Slot, submit: wire.Submit) -> None:
+        request = FedRequest(submit.prompt, submit.params, id=submit.request_id, seed=submit.seed)
+        if submit.inputs:
+            request.expect(submit.inputs, submit.spoken)
+        job = self._jobs[slot] = _Job(slot, request)
+        job.task = self._engine.loop.create_task(self._attempt(job, submit))
+
+    def _abort(self, job: _Job) -> None:
+        job.request.aborted = True
+        job.request.break_off()
+        if job.task and job.started:  # A task that is cancelled before its first step would report nothing.
+            job.task.cancel()
+
+    async def _attempt(self, job: _Job, submit: wire.Submit) -> None:
+        job.started = True
+        request = job.request
+        ending: wire.Done | wire.Failed
+        try:
+            tokens = 0 if request.aborted else await self._produce(job, submit)
+            ending = _done(submit.attempt, request, tokens)
+        except BaseException as error:
+            if not (request.aborted or isinstance(error, OmniError)):
+                log.exception("request %s failed", request.id)
+            ending = _failed(submit.attempt, error)
+        del self._jobs[job.slot]
+        request.break_off()
+        self._report((job.slot, ending, None))
+
+    async def _produce(self, job: _Job, submit: wire.Submit) -> int:
+        """Returns how many tokens the request has emitted, in all of its attempts."""
+        stage, request = self._stage, job.request
+        if stage.honours is not None:
+            for name in request.params.given():
+                if name != "seed" and name not in stage.honours:
+                    raise InvalidRequest(f'"{name}" is not supported', param=name)
+        repeated, tokens = None, 0
+        if submit.committed:
+            committed = Chunk.join(submit.committed)
+            request.committed, tokens = unpack(committed), len(committed.token_ids)
+            repeated = Prefix(committed) if stage.recovery == "replay" else None
+        if submit.inputs and not stage.streams_input:
+            await request.gather()
+
+        outputs = self._run(request)
+        try:
+            async for output in outputs:
+                if request.aborted:
+                    return tokens
+                if output is None:
+                    continue
+                chunk, weight = pack(output)
+                if weight > self._max_chunk_bytes:
+                    raise StageFailed(f"a chunk of {weight / 2**20:.1f} MiB is more than max_output_mib")
+                if repeated and not (chunk := repeated.strip(chunk)):
+                    continue
+                while job.credit <= 0:
+                    job.unblocked = self._engine.loop.create_future()
+                    await job.unblocked
+                job.credit -= weight
+                tokens += len(chunk.token_ids)
+                self._report((job.slot, chunk, weight))
+        finally:
+            await outputs.aclose()
+        if repeated and not repeated.is_passed:
+            raise StageFailed("the second attempt ended before it had repeated what the first had sent")
+        return tokens
+
+    def _report(self, report: Report) -> None:
+        self._reports.append(report)
+        if not self._announced:
+            self._announced = True
+            self._io_loop.call_soon_threadsafe(self._on_reports)
+
+
+def _done(attempt: int, request: FedRequest, tokens: int) -> wire.Done:
+    if request.finish_reason not in ("stop", "length"):
+        raise StageFailed(f'finish_reason must be "stop" or "length", not {request.finish_reason!r}')
+    usage = None if request.prompt_tokens is None else wire.Usage(int(request.prompt_tokens), tokens)
+    return wire.Done(attempt, request.finish_reason, usage)
+
+
+def _failed(attempt: int, error: BaseException) -> wire.Failed:
+    message = str(error) if isinstance(error, OmniError) else f"{type(error).__name__}: {error}"
+    message = message[:_MAX_ERROR_CHARS].encode(errors="replace").decode()
+    if isinstance(error, InvalidRequest):
+        return wire.Failed(attempt, message, True, error.param and str(error.param))
+    return wire.Failed(attempt, message, False, None)

@@ -1,0 +1,194 @@
+"""A running replica: joins its socket, its admission, its runner and its registration."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+from collections.abc import Callable, Sequence
+
+from omni_coordinator.clients import Registration
+from omni_pipeline.command import join_address
+from omni_pipeline.errors import PipelineError
+from omni_pipeline.spec import Pipeline, StageSpec
+from omni_proto.v1 import coordinator_pb2 as pb
+from omni_replica.admission import Admission
+from omni_replica.runner import EngineThread, Runner
+from omni_replica.stage import Stage
+from omni_wire.link import Listener, new_context
+from omni_wire.messages import Welcome
+
+log = logging.getLogger(__name__)
+
+_CLOSE_TIMEOUT_S = 10
+
+
+class Replica:
+    """Registers as starting as soon as it is made. Then `load`, `wait_until_left`, and `close`."""
+
+    def __init__(
+        self,
+        replica_id: str,
+        pipeline: Pipeline,
+        spec: StageSpec,
+        coordinators: Sequence[str],
+        listen_on: tuple[str, int],
+        advertise: str | None,
+    ) -> None:
+        self._id, self._pipeline, self._spec = replica_id, pipeline, spec
+        self._loop = asyncio.get_running_loop()
+        self._context = new_context()
+        try:
+            self._listener = Listener(self._context, _bind_address(*listen_on), self._on_frame)
+        except OSError as error:
+            raise PipelineError(f"cannot listen on {join_address(*listen_on)}: {error.strerror}") from None
+        self.address = advertised_address(advertise, listen_on[0], self._listener.port)
+        record = pb.Replica(
+            id=replica_id,
+            pipeline=pipeline.name,
+            stage=spec.name,
+            address=self.address,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            status=pb.STATUS_STARTING,
+        )
+        self._registration = Registration(record, on_drain=self.drain)
+        self._registering = asyncio.create_task(self._registration.run(coordinators))
+        self._serving: _Serving | None = None
+        self._left = asyncio.Event()
+
+    @property
+    def is_stuck(self) -> bool:
+        return self._serving is not None and self._serving.admission.is_stuck
+
+    async def load(self, make_stage: Callable[[], Stage]) -> None:
+        stage = await asyncio.to_thread(make_stage)
+        welcome = Welcome(
+            self._spec.max_concurrency,
+            stage.recovery,
+            bool(stage.streams_input),
+            None if stage.revision is None else str(stage.revision),
+        )
+        admission = Admission(
+            self._id,
+            self._pipeline.fingerprint(self._spec),
+            welcome,
+            drain_grace_s=self._spec.drain_grace_s,
+            stall_timeout_s=self._spec.stall_timeout_s,
+        )
+        serving = _Serving(stage, self._spec, admission, self._listener, self._phase_changed)
+        await serving.runner.warm_up()
+        self._serving = serving
+        self._registration.set_status(pb.STATUS_UP)
+
+    def on_signal(self, number: signal.Signals) -> None:
+        """SIGTERM drains. Ctrl-C, or a second SIGTERM, hands the running requests over at once."""
+        if self._serving and (number is signal.SIGINT or self._serving.admission.phase != "up"):
+            self._serving.admission.hand_over(self._loop.time())
+        self.drain()
+
+    def drain(self) -> None:
+        if self._serving is None:
+            self._left.set()
+        else:
+            self._serving.admission.drain(self._loop.time())
+            self._serving.flush()
+
+    async def wait_until_left(self) -> None:
+        await self._left.wait()
+
+    async def close(self) -> None:
+        self._registering.cancel()
+        await asyncio.wait([self._registering])
+        if self._serving:
+            self._serving.stop()
+        self._listener.close()
+        self._context.term()
+        if self._serving:
+            try:
+                await asyncio.wait_for(self._serving.runner.close(), _CLOSE_TIMEOUT_S)
+            except Exception:
+                log.exception("the stage did not close")
+
+    def _on_frame(self, head: bytes, data: bytes) -> None:
+        if self._serving:
+            self._serving.receive(head, data)
+
+    def _phase_changed(self, admission: Admission) -> None:
+        self._registration.set_status(pb.STATUS_DRAINING)
+        if admission.phase == "drained":
+            self._left.set()
+        else:
+            log.info("draining %d requests, for up to %g s", admission.load, self._spec.drain_grace_s)
+
+
+class _Serving:
+    """Feeds the admission, and carries out what it decides once per turn of the loop."""
+
+    def __init__(
+        self,
+        stage: Stage,
+        spec: StageSpec,
+        admission: Admission,
+        listener: Listener,
+        on_phase: Callable[[Admission], None],
+    ) -> None:
+        self.admission = admission
+        self.runner = Runner(stage, EngineThread(), spec.max_output_mib * 2**20, self._on_reports)
+        self._listener = listener
+        self._on_phase = on_phase
+        self._phase = admission.phase
+        self._loop = asyncio.get_running_loop()
+        self._flush_is_due = False
+        self._stopped = False
+        self._timer = self._loop.call_later(admission.tick_interval, self._tick)
+
+    def receive(self, head: bytes, data: bytes) -> None:
+        heads = len(self.admission.peers)
+        self.admission.receive(head, data, self._loop.time())
+        if len(self.admission.peers) > heads:  # The new head may want heartbeats more often.
+            self._timer.cancel()
+            self._tick()
+        elif not self._flush_is_due:
+            self._flush_is_due = True
+            self._loop.call_soon(self.flush)
+
+    def flush(self) -> None:
+        self._flush_is_due = False
+        if self._stopped:
+            return
+        for head, data in self.admission.take_frames():
+            if not self._listener.send(head, data):
+                self.admission.head_lost(head, self._loop.time())
+        if orders := self.admission.take_orders():
+            self.runner.order(orders)
+        if self.admission.phase != self._phase:
+            self._phase = self.admission.phase
+            self._on_phase(self.admission)
+
+    def stop(self) -> None:
+        self.flush()
+        self._stopped = True
+        self._timer.cancel()
+
+    def _on_reports(self) -> None:
+        self.admission.report(self.runner.take_reports())
+        self.flush()
+
+    def _tick(self) -> None:
+        self._timer = self._loop.call_later(self.admission.tick_interval, self._tick)
+        self.admission.tick(self._loop.time())
+        self.flush()
+
+
+def _bind_address(host: str, port: int) -> str:
+    """ZMQ binds to an IP address, never to a name."""
+    return join_address(host if ":" in host else socket.gethostbyname(host), port)
+
+
+def advertised_address(advertise: str | None, host: str, port: int) -> str:
+    """`advertise` is HOST or HOST:PORT. Without it, a wildcard `host` becomes this machine's name."""
+    if advertise is None:
+        return join_address(socket.gethostname() if host in ("0.0.0.0", "::") else host, port)
+    has_port = advertise.count(":") == 1 or "]:" in advertise
+    return advertise if has_port else join_address(advertise.strip("[]"), port)

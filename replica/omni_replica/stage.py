@@ -1,0 +1,55 @@
+"""The class that every engine extends, built in or not."""
+
+from collections.abc import Collection
+from typing import Any
+
+from omni_pipeline.spec import Recovery
+from omni_replica.request import Request
+
+
+class Stage:
+    """One step of a pipeline. Define `run` or `run_batch`.
+
+    The constructor loads the model. It is given the stage's `engine_args` as keywords, with `model`
+    and `revision` if the pipeline sets them; these are checked against its signature first.
+
+    An output is text, an Audio, a Chunk, or any other value that msgpack can hold (NumPy arrays
+    too), which the next stage finds in `request.items`.
+    """
+
+    recovery: Recovery = "restart"
+    """What to do if a replica is lost after the stage has begun to answer.
+
+    restart: run again, but only if nothing has read the output yet.
+    replay: run again, and let the runner drop what is repeated. Output must follow from input and seed.
+    continue: run again, and emit only what comes after `request.committed`.
+    """
+
+    streams_input = False
+    """Start on the first chunk from an earlier stage, and read the rest from `request.stream()`."""
+
+    honours: Collection[str] | None = None
+    """The sampling parameters that the stage obeys. If this is set, a request with others is refused."""
+
+    max_batch_size = 8
+    max_batch_wait_ms = 5.0
+
+    revision: str | None = None
+    """Identifies the loaded weights. A request never resumes on a replica with another revision."""
+
+    def run(self, request: Request) -> Any:
+        """Returns one output or yields many. Plain methods run in threads, async ones in one event loop.
+
+        Raise InvalidRequest to blame the caller. Any exception fails this request only.
+        """
+        raise NotImplementedError
+
+    def run_batch(self, requests: list[Request]) -> Any:
+        """Returns or yields lists with an entry per request: its output, None, or an exception to fail it."""
+        raise NotImplementedError
+
+    def warm_up(self) -> Any:
+        """Runs once, before the replica takes requests. It may be async."""
+
+    def close(self) -> Any:
+        """Runs once, after the replica has drained. It may be async."""
