@@ -1,0 +1,82 @@
+"""What the commands that start a head share."""
+
+import asyncio
+import resource
+import signal
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import click
+import msgspec
+import uvloop
+
+from omni_loadbalancer.policies import DEFAULT_POLICY, POLICIES, find_policy
+from omni_pipeline import command
+from omni_pipeline.errors import PipelineError
+from omni_pipeline.loader import load_pipeline, parse_overrides
+from omni_pipeline.spec import Pipeline
+
+T = TypeVar("T")
+
+pipeline_argument = click.argument("source", metavar="PIPELINE")
+worker_backend_option = command.option(
+    "--worker-backend",
+    type=click.Choice(["process", "none"]),
+    default="process",
+    help="process: start num_replicas local replicas of each stage, and restart them. none: start none.",
+)
+coordinator_option = command.option(
+    "--coordinator",
+    "coordinators",
+    metavar="HOST:PORT[,...]",
+    callback=command.split_addresses,
+    help="Coordinators to use. Without any, the head embeds one.",
+)
+lb_policy_option = command.option(
+    "--lb-policy",
+    metavar="NAME",
+    help=f"For every stage: {', '.join(POLICIES)} or module:Class. [default: {DEFAULT_POLICY}]",
+)
+init_timeout_option = command.option(
+    "--init-timeout",
+    type=click.FloatRange(0, min_open=True),
+    default=600,
+    metavar="SECONDS",
+    help="How long local replicas may take to load.",
+)
+
+
+def read_pipeline(source: str, stage_overrides: str | None, lb_policy: str | None = None) -> Pipeline:
+    pipeline = load_pipeline(source, parse_overrides(stage_overrides))
+    if lb_policy is None:
+        return pipeline
+    try:
+        find_policy(lb_policy)
+    except PipelineError as error:
+        raise PipelineError(f"--lb-policy: {error}") from None
+    stages = tuple(msgspec.structs.replace(stage, lb_policy=lb_policy) for stage in pipeline.stages)
+    return msgspec.structs.replace(pipeline, stages=stages)
+
+
+def run_loop(main: Coroutine[Any, Any, T]) -> T:
+    # Each client and each replica takes a descriptor or more, and the usual soft limit is 1,024.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
+    return uvloop.run(main)
+
+
+async def unless_signalled(
+    work: Coroutine[Any, Any, Any], signals: asyncio.Queue[signal.Signals]
+) -> signal.Signals | None:
+    """Runs `work` to its end, or cancels it at a signal, which is then returned."""
+    working, signalled = asyncio.create_task(work), asyncio.create_task(signals.get())
+    await asyncio.wait([working, signalled], return_when=asyncio.FIRST_COMPLETED)
+    if signalled.done():
+        working.cancel()
+        await asyncio.gather(working, return_exceptions=True)
+        return signalled.result()
+    signalled.cancel()
+    working.result()
+    return None

@@ -1,0 +1,71 @@
+"""One replica, as a head sees it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import TYPE_CHECKING, Literal
+
+from omni_head.core.breaker import Breaker
+from omni_proto.v1 import coordinator_pb2 as pb
+from omni_wire.messages import ToHead, ToReplica, Welcome
+from omni_wire.session import Session
+
+if TYPE_CHECKING:
+    from omni_head.core.pool import StagePool
+    from omni_head.core.request import Run
+
+Status = Literal["starting", "up", "draining", "down"]
+
+
+class Link(Enum):
+    NONE = "none"
+    DIALING = "dialing"
+    OPEN = "open"
+    REFUSED = "refused"  # It serves something else, and always will.
+
+
+@dataclass(eq=False, slots=True)
+class Member:
+    id: str
+    pool: StagePool
+    address: str
+    host: str
+    pid: int
+
+    registered: int = pb.STATUS_STARTING
+    """The highest status heard, from a coordinator or from the replica. So stale news does no harm."""
+    is_listed: bool = True
+
+    link: Link = Link.NONE
+    session: Session[ToReplica, ToHead] | None = None
+    welcome: Welcome | None = None
+    is_quiet: bool = False
+    alive_at: float = 0.0
+    """The latest time after which it is known to have been alive."""
+    pinged_at: float = 0.0
+    down_since: float | None = None
+    reason: str = ""
+    redial_at: float = 0.0
+
+    runs: dict[int, Run] = field(default_factory=dict)
+    suspects: dict[Run, None] = field(default_factory=dict)
+    """The runs here that have strikes."""
+    others: int = 0
+    capacity: int = 0
+    served: int = 0
+    breaker: Breaker = field(default_factory=Breaker)
+    dropped_frames: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def load(self) -> int:
+        return len(self.runs) + self.others
+
+    @property
+    def status(self) -> Status:
+        if self.down_since is not None:
+            return "down"
+        if self.registered >= pb.STATUS_DRAINING:
+            return "draining"
+        return "up" if self.link is Link.OPEN else "starting"

@@ -1,0 +1,120 @@
+"""The replicas of one stage, and the runs that wait for them."""
+
+import bisect
+import logging
+from collections.abc import Iterator
+from operator import attrgetter
+
+from omni_head.core import recovery
+from omni_head.core.member import Member
+from omni_head.core.request import Run
+from omni_loadbalancer import LoadBalancer
+from omni_loadbalancer.affinity import pick_for_session
+from omni_pipeline.spec import StageSpec
+
+log = logging.getLogger(__name__)
+
+_RANK = attrgetter("rank")
+
+
+class StagePool:
+    def __init__(self, stage: StageSpec, balancer: LoadBalancer) -> None:
+        self.stage = stage
+        self.members: dict[str, Member] = {}
+        self.up: dict[Member, None] = {}
+        self.queue: list[Run] = []
+        self.streams_input = True
+        self.asked_for = 0
+        """Replicas that a launcher is starting, which may not have registered yet."""
+        self.starting_seen_at = float("-inf")
+        self._balancer = balancer
+        self._balancer_has_failed = False
+        self._free: list[Member] = []
+        self._free_index: dict[Member, int] = {}
+        self._tripped: set[Member] = set()
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.queue) >= self.stage.max_queue and not self._free
+
+    def refresh(self, member: Member) -> None:
+        """Call after any change to a member. It keeps a pick's cost the same at any size of pool."""
+        is_up = member.status == "up"
+        if is_up:
+            self.up[member] = None
+        else:
+            self.up.pop(member, None)
+        if is_up and member.breaker.is_tripped:
+            self._tripped.add(member)
+        else:
+            self._tripped.discard(member)
+
+        is_free = is_up and not member.is_quiet and member.load < member.capacity
+        if is_free and member not in self._free_index:
+            self._free_index[member] = len(self._free)
+            self._free.append(member)
+        elif not is_free and member in self._free_index:
+            index, last = self._free_index.pop(member), self._free.pop()
+            if last is not member:
+                self._free[index], self._free_index[last] = last, index
+
+    def enqueue(self, run: Run) -> None:
+        bisect.insort(self.queue, run, key=_RANK)
+
+    def dequeue(self, run: Run) -> None:
+        del self.queue[bisect.bisect_left(self.queue, run.rank, key=_RANK)]
+
+    def could_serve(self, run: Run) -> bool:
+        """Waiting for a slot will get this run somewhere."""
+        if run.revision is None:
+            return bool(self.up)
+        return any(recovery.has_same_weights(run, member) for member in self.up)
+
+    def has_healthy_member(self) -> bool:
+        return len(self._tripped) < len(self.up)
+
+    def placements(self, now: float) -> Iterator[tuple[Run, Member]]:
+        """Takes runs off the queue, by priority and then age. Start each before asking for the next."""
+        index = 0
+        while self._free and index < len(self.queue):
+            member = self._pick(self.queue[index], now)
+            if member is None:
+                index += 1
+            else:
+                yield self.queue.pop(index), member
+
+    def _pick(self, run: Run, now: float) -> Member | None:
+        request, candidates = run.request, self._free
+        if run.attempts:
+            candidates = [member for member in candidates if recovery.may_rerun_on(run, member)]
+        shared = request.family.get(run.name) if request.family else None
+        if shared is not None and shared in self.up and recovery.has_same_weights(run, shared):
+            return shared if shared in candidates else None
+        if run.avoid is not None:
+            candidates = [member for member in candidates if member is not run.avoid] or candidates
+        # If every replica fails, the requests are the likelier cause, and holding them back helps nobody.
+        if self._tripped and self.has_healthy_member():
+            candidates = [
+                member
+                for member in candidates
+                if member not in self._tripped or now >= member.breaker.probe_at
+            ]
+        if not candidates:
+            return None
+        if request.job.session_id is not None:
+            return pick_for_session(request.job.session_id, candidates)
+        return self._ask_balancer(run, candidates)
+
+    def _ask_balancer(self, run: Run, candidates: list[Member]) -> Member:
+        try:
+            member = self._balancer.pick(run.request, candidates)
+            if member not in (self._free_index if candidates is self._free else candidates):
+                raise ValueError(f"it picked {member!r}, which it was not offered")
+            return member
+        except Exception:
+            if not self._balancer_has_failed:
+                log.exception(
+                    'the policy of stage "%s" failed; using the least busy replica', self.stage.name
+                )
+            self._balancer_has_failed = True
+            return min(candidates, key=attrgetter("load"))

@@ -1,0 +1,64 @@
+"""Whether, and where, a run may be tried again.
+
+A lost replica gives a strike to every run on it, since any of them may have been the cause. A run
+loses its strikes by answering for a moment without harm. With two it is on trial: no other run with
+strikes shares its replica, so a third loss is its own doing.
+"""
+
+from omni_head.core.member import Member
+from omni_head.core.request import Attempt, Run
+from omni_pipeline.errors import StageFailed
+
+MAX_STRIKES = 3
+MAX_LOSSES = 10
+"""Ends a run that always answers for a while before it does its harm."""
+PROBATION_S = 0.1
+
+
+def has_same_weights(run: Run, member: Member) -> bool:
+    return run.revision is None or (member.welcome is not None and member.welcome.revision == run.revision)
+
+
+def may_rerun_on(run: Run, member: Member) -> bool:
+    if not has_same_weights(run, member):
+        return False
+    if not run.strikes:
+        return True
+    if member.alive_at < run.lost_at:  # Replicas often die together, and that must not cost a second strike.
+        return False
+    if _is_on_trial(run):
+        return not member.suspects
+    return not (len(member.suspects) == 1 and _is_on_trial(next(iter(member.suspects))))
+
+
+def has_proved_harmless(attempt: Attempt, heard_at: float) -> bool:
+    return attempt.answering_since is not None and heard_at - attempt.answering_since >= PROBATION_S
+
+
+def strike(run: Run, now: float) -> bool:
+    """False if the run has had all of its chances."""
+    run.strikes += 1
+    run.losses += 1
+    run.lost_at = now
+    return run.strikes < MAX_STRIKES and run.losses < MAX_LOSSES
+
+
+def can_rerun(run: Run, attempt: Attempt) -> bool:
+    return attempt.welcome.recovery != "restart" or not run.was_read
+
+
+def prepare_rerun(run: Run, attempt: Attempt, cause: str) -> StageFailed | None:
+    """Sets what the next attempt starts from, or else says why there can be none."""
+    if not can_rerun(run, attempt):
+        return StageFailed(
+            f'stage "{run.name}" was cut off in the middle of its output ({cause}), '
+            'and cannot resume, because its recovery is "restart"'
+        )
+    if attempt.welcome.recovery == "restart":
+        run.log, run.log_weight = [], 0
+    run.revision = attempt.welcome.revision if run.log else None
+    return None
+
+
+def _is_on_trial(run: Run) -> bool:
+    return run.strikes >= MAX_STRIKES - 1

@@ -1,0 +1,146 @@
+"""A request, and how far it has come in each stage."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from omni_pipeline import Chunk, OmniError, Prompt, SamplingParams
+from omni_pipeline.route import Route, Step
+from omni_pipeline.spec import FinishReason
+from omni_wire.messages import Done, Usage, Welcome
+
+if TYPE_CHECKING:
+    from omni_head.core.member import Member
+    from omni_head.core.pool import StagePool
+
+
+class Job(msgspec.Struct, frozen=True):
+    """What a caller asks for. `id` is only a label: it may repeat."""
+
+    id: str
+    prompt: Prompt
+    route: Route
+    params: Mapping[str, SamplingParams] = {}
+    stream: bool = False
+    priority: int = 0
+    session_id: str | None = None
+    timeout_s: float | None = None
+
+
+class Phase(Enum):
+    PENDING = "pending"  # Its input has not come yet.
+    QUEUED = "queued"
+    RUNNING = "running"
+    PARKED = "parked"  # It gave up its slot, because the caller is not reading.
+    DONE = "done"
+
+
+@dataclass(eq=False, slots=True)
+class Attempt:
+    """One try at a run, on one replica. It is never revived."""
+
+    id: int
+    member: Member
+    welcome: Welcome
+    active_at: float
+    fed: dict[str, int]
+    """For each input that has not ended, how many of its chunks were sent."""
+    owed: int = 0
+    """Weight received, for which no credit has been given yet."""
+    answering_since: float | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Run:
+    """One request in one stage. It outlives its attempts."""
+
+    request: Request
+    step: Step
+    pool: StagePool
+    params: SamplingParams
+    phase: Phase = Phase.PENDING
+    attempt: Attempt | None = None
+    attempts: int = 0
+    done: Done | None = None
+
+    log: list[Chunk] = field(default_factory=list)
+    """All committed output. It is kept to the request's end, since any reader may have to run again."""
+    log_weight: int = 0
+    taken: int = 0
+    """How much of the log the caller has."""
+    was_read: bool = False
+
+    starved_since: float | None = None
+    """When it last began to wait with no replica that could ever take it."""
+    revision: str | None = None
+    """The only weights that may go on with this log."""
+    strikes: int = 0
+    """Attempts lost in a row, none of which had shown itself harmless."""
+    losses: int = 0
+    lost_at: float = 0.0
+    avoid: Member | None = None
+
+    @property
+    def name(self) -> str:
+        return self.step.stage.name
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        return -self.request.job.priority, self.request.number
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    job: Job
+    number: int
+    seed: int
+    admitted_at: float
+    deadline: float
+    runs: dict[str, Run] = field(default_factory=dict)
+    family: dict[str, Member] | None = None
+    """Shared with its parent and companions: the replica that they use in each stage."""
+    placed: dict[str, Member] = field(default_factory=dict)
+
+    has_ended: bool = False
+    error: OmniError | None = None
+    untaken: int = 0
+    """The weight of output that waits for the caller."""
+    behind_since: float | None = None
+    """While this is set, the caller has too much to read, and no stage gets credit."""
+    is_buffered: bool = False
+    """It runs to its end however slowly the caller reads."""
+
+    @property
+    def id(self) -> str:
+        return self.job.id
+
+    @property
+    def prompt(self) -> Prompt:
+        return self.job.prompt
+
+    @property
+    def priority(self) -> int:
+        return self.job.priority
+
+    @property
+    def finish_reason(self) -> FinishReason:
+        for run in self.runs.values():
+            if run.done and run.done.finish_reason == "length":
+                return "length"
+        return "stop"
+
+    @property
+    def usage(self) -> Usage | None:
+        """That of the last stage to report any."""
+        for run in reversed(self.runs.values()):
+            if run.done and run.done.usage:
+                return run.done.usage
+        return None
+
+
+Delivery = tuple[Step, list[Chunk]]

@@ -1,0 +1,345 @@
+"""Sees each request through its stages to exactly one ending.
+
+A stage never waits for a later one: the head keeps its output anyway, in case the reader has to run
+again. A run waits only for earlier stages or for the caller, so slots cannot deadlock.
+"""
+
+import itertools
+from collections.abc import Iterable
+from random import Random
+
+import msgspec
+
+from omni_head.core import recovery, watchdog
+from omni_head.core.fleet import Action, AttemptNews, Fleet
+from omni_head.core.member import Member
+from omni_head.core.pool import StagePool
+from omni_head.core.request import Attempt, Delivery, Job, Phase, Request, Run
+from omni_loadbalancer.policies import DEFAULT_POLICY, find_policy
+from omni_pipeline.errors import InvalidRequest, OmniError, Overloaded, StageFailed, TimedOut
+from omni_pipeline.sampling import NO_PARAMS
+from omni_pipeline.spec import Pipeline
+from omni_proto.v1.coordinator_pb2 import Replica
+from omni_wire import messages as wire
+from omni_wire.session import Pulse
+
+_CREDIT_BATCH = wire.WINDOW // 2
+
+
+class Scheduler:
+    """After any call, `take_actions` says what to send, and `take_woken` whose callers have news."""
+
+    def __init__(self, pipeline: Pipeline, random: Random) -> None:
+        self.pools = {
+            stage.name: StagePool(stage, find_policy(stage.lb_policy or DEFAULT_POLICY)(random))
+            for stage in pipeline.stages
+        }
+        self.fleet = Fleet(pipeline, self.pools, self._on_news, self._on_lost)
+        self.requests: dict[Request, None] = {}
+        self._pipeline = pipeline
+        self._random = random
+        self._numbers = itertools.count()
+        self._pulse = Pulse()
+        self._woken: dict[Request, None] = {}
+
+    # From callers
+
+    def submit(self, job: Job, now: float, parent: Request | None = None) -> Request:
+        """A request with a `parent` uses the same replicas. Once admitted, it is never refused for load."""
+        if len(self.requests) >= self._pipeline.max_requests:
+            raise Overloaded(f"this head already has {len(self.requests)} requests (max_requests)")
+        for step in job.route:
+            if self.pools[step.stage.name].is_full:
+                raise Overloaded(f'the queue of stage "{step.stage.name}" is full (max_queue)')
+        deadline = now + min(job.timeout_s or float("inf"), self._pipeline.request_timeout_s)
+        request = Request(job, next(self._numbers), self._random.getrandbits(62), now, deadline)
+        if parent is not None:
+            request.family = parent.family = parent.placed if parent.family is None else parent.family
+        self.requests[request] = None
+        for step in job.route:
+            stage = step.stage
+            params = job.params.get(stage.name, NO_PARAMS).over(stage.default_sampling_params)
+            run = request.runs[stage.name] = Run(request, step, self.pools[stage.name], params)
+            if not step.inputs:
+                self._enqueue(run, now)
+        self._dispatch(now)
+        return request
+
+    def take(self, request: Request, now: float) -> list[Delivery]:
+        """The output that the caller has not had yet. Unless it streams, there is none before the end."""
+        deliveries = []
+        if request.job.stream or request.has_ended:
+            for run in request.runs.values():
+                if run.step.output and run.taken < len(run.log):
+                    deliveries.append((run.step, run.log[run.taken :]))
+                    run.taken, run.was_read = len(run.log), True
+        request.untaken = 0
+        if request.behind_since is not None:
+            self._unblock(request, now)
+            self._dispatch(now)
+        return deliveries
+
+    def end(self, request: Request, error: OmniError, now: float) -> None:
+        """Stops its work in every stage. Does nothing to a request that has ended."""
+        self._end(request, error)
+        self._dispatch(now)
+
+    # From the network and the clock
+
+    def snapshot(self, stage: str, records: Iterable[Replica], now: float) -> None:
+        self.fleet.snapshot(stage, records, now)
+        self._dispatch(now)
+
+    def receive(self, replica_id: str, data: bytes, now: float) -> None:
+        self.fleet.receive(self.fleet.members[replica_id], data, now)
+        self._dispatch(now)
+
+    def link_lost(self, replica_id: str, reason: str, now: float) -> None:
+        self.fleet.lose(self.fleet.members[replica_id], reason, now)
+        self._dispatch(now)
+
+    def tick(self, now: float) -> None:
+        """Call it every `fleet.heartbeat_s`."""
+        missed = self._pulse.missed(now, self.fleet.heartbeat_s)
+        self.fleet.tick(now, missed)
+        for pool in self.pools.values():
+            if pool.asked_for:
+                pool.starting_seen_at = now
+        for request in list(self.requests):
+            self._watch(request, now, missed)
+        self._dispatch(now)
+
+    def take_actions(self) -> list[Action]:
+        return self.fleet.take_actions()
+
+    def take_woken(self) -> Iterable[Request]:
+        woken, self._woken = self._woken, {}
+        return woken
+
+    # Starting attempts
+
+    def _enqueue(self, run: Run, now: float) -> None:
+        run.phase = Phase.QUEUED
+        run.starved_since = None if run.pool.could_serve(run) else now
+        run.pool.enqueue(run)
+
+    def _dispatch(self, now: float) -> None:
+        for pool in self.pools.values():
+            if pool.queue:
+                for run, member in pool.placements(now):
+                    self._start(run, member, now)
+
+    def _start(self, run: Run, member: Member, now: float) -> None:
+        assert member.welcome is not None
+        request, inputs = run.request, run.step.inputs
+        attempt = Attempt(next(self._numbers), member, member.welcome, now, dict.fromkeys(inputs, 0))
+        run.phase, run.attempt, run.attempts = Phase.RUNNING, attempt, run.attempts + 1
+        (request.placed if request.family is None else request.family)[run.name] = member
+        member.runs[attempt.id] = run
+        if run.strikes:
+            member.suspects[run] = None
+        if member.breaker.is_tripped:
+            member.breaker.probed(now)
+        run.pool.refresh(member)
+
+        prompt = request.prompt
+        spoken = prompt.audio is not None
+        if spoken and inputs:
+            prompt = msgspec.structs.replace(prompt, audio=None)
+        seed = request.seed if run.params.seed is None else run.params.seed
+        submit = wire.Submit(attempt.id, request.id, prompt, run.params, seed, inputs, spoken, run.log[:])
+        self.fleet.send(member, submit)
+        for source in inputs:
+            self._feed(attempt, request.runs[source], now)
+
+    def _feed(self, attempt: Attempt, source: Run, now: float) -> None:
+        chunks, last = source.log[attempt.fed[source.name] :], source.phase is Phase.DONE
+        if chunks or last:
+            self.fleet.send(attempt.member, wire.Feed(attempt.id, source.name, chunks, last))
+            source.was_read, attempt.active_at = True, now
+            attempt.fed[source.name] = len(source.log)
+            if last:
+                del attempt.fed[source.name]
+
+    def _pass_downstream(self, source: Run, now: float) -> None:
+        runs = source.request.runs
+        for run in runs.values():
+            if source.name not in run.step.inputs:
+                continue
+            if run.attempt is not None:
+                self._feed(run.attempt, source, now)
+            elif run.phase is Phase.PENDING and (
+                run.pool.streams_input or all(runs[name].phase is Phase.DONE for name in run.step.inputs)
+            ):
+                self._enqueue(run, now)
+
+    # What attempts report
+
+    def _on_news(self, member: Member, news: AttemptNews, now: float) -> None:
+        run = member.runs.get(news.attempt)
+        if run is None or run.attempt is None:  # It was aborted while this was on its way.
+            return
+        if isinstance(news, wire.Output):
+            self._commit(run, run.attempt, news, now)
+        elif isinstance(news, wire.Done):
+            self._finish(run, member, news, now)
+        elif isinstance(news, wire.Failed):
+            self._fail(run, run.attempt, news, now)
+        else:
+            self._rerun(run, self._detach(run), f"replica {member.id} has left", now)
+
+    def _commit(self, run: Run, attempt: Attempt, output: wire.Output, now: float) -> None:
+        request, limit = run.request, run.step.stage.max_output_mib
+        run.log += output.chunks
+        run.log_weight += output.weight
+        if run.log_weight > limit * 2**20:
+            self._end(request, StageFailed(f'stage "{run.name}" made over {limit:g} MiB (max_output_mib)'))
+            return
+        attempt.active_at = now
+        attempt.owed += output.weight
+        if run.strikes:
+            if attempt.answering_since is None:
+                attempt.answering_since = now
+            self._acquit_if_harmless(run, attempt, now)
+        if run.step.output and request.job.stream:
+            self._woken[request] = None
+            request.untaken += output.weight
+            if request.untaken >= _CREDIT_BATCH and request.behind_since is None and not request.is_buffered:
+                request.behind_since = now
+        if attempt.owed >= _CREDIT_BATCH and request.behind_since is None:
+            self._credit(attempt)
+        if len(request.runs) > 1:
+            self._pass_downstream(run, now)
+
+    def _finish(self, run: Run, member: Member, done: wire.Done, now: float) -> None:
+        member.served += 1
+        member.breaker.succeeded()
+        self._detach(run)
+        run.phase, run.done = Phase.DONE, done
+        if all(other.phase is Phase.DONE for other in run.request.runs.values() if other.step.output):
+            self._end(run.request, None)
+        else:
+            self._pass_downstream(run, now)
+
+    def _fail(self, run: Run, attempt: Attempt, failed: wire.Failed, now: float) -> None:
+        member, pool = attempt.member, run.pool
+        member.served += 1
+        was_known_bad = member.breaker.is_tripped and run.avoid is None and recovery.can_rerun(run, attempt)
+        if not failed.callers_fault:
+            member.breaker.failed(now)
+        self._detach(run)
+        if failed.callers_fault:
+            self._end(
+                run.request, InvalidRequest(f'stage "{run.name}": {failed.message}', param=failed.param)
+            )
+        elif was_known_bad and pool.has_healthy_member():  # A probe should not cost its request.
+            run.avoid = member
+            self._rerun(run, attempt, failed.message, now)
+        else:
+            self._end(run.request, StageFailed(f'stage "{run.name}" failed: {failed.message}'))
+
+    # Losing attempts
+
+    def _on_lost(self, member: Member, now: float) -> None:
+        if member.runs:
+            for other in member.pool.up:
+                self.fleet.ping(other, now)
+        for run in list(member.runs.values()):
+            attempt, cause = self._detach(run), f"replica {member.id}: {member.reason}"
+            if recovery.strike(run, now):
+                self._rerun(run, attempt, cause, now)
+            else:
+                message = f'stage "{run.name}" lost {run.losses} replicas while it ran this request'
+                self._end(run.request, StageFailed(f"{message}, which may be what ends them ({cause})"))
+
+    def _on_stall(self, run: Run, now: float) -> None:
+        attempt = self._abort(run)
+        cause = f"no output for {run.step.stage.stall_timeout_s:g} s (stall_timeout_s)"
+        if recovery.strike(run, now):
+            run.avoid = attempt.member
+            if run.request.family:
+                run.request.family.pop(run.name, None)
+            for member in run.pool.up:
+                self.fleet.ping(member, now)
+            self._rerun(run, attempt, cause, now)
+        else:
+            self._end(run.request, TimedOut(f'stage "{run.name}": {cause}, in {run.losses} attempts'))
+
+    def _rerun(self, run: Run, attempt: Attempt, cause: str, now: float) -> None:
+        if error := recovery.prepare_rerun(run, attempt, cause):
+            self._end(run.request, error)
+        else:
+            self._enqueue(run, now)
+
+    def _acquit_if_harmless(self, run: Run, attempt: Attempt, heard_at: float) -> None:
+        if recovery.has_proved_harmless(attempt, heard_at):
+            run.strikes = 0
+            del attempt.member.suspects[run]
+
+    def _watch(self, request: Request, now: float, missed: float) -> None:
+        if now >= request.deadline:
+            self._end(request, watchdog.deadline_error(request))
+            return
+        if request.behind_since is not None:
+            self._relieve_others(request, now)
+        for run in request.runs.values():
+            if attempt := run.attempt:
+                if run.strikes and attempt.member.session:
+                    self._acquit_if_harmless(run, attempt, attempt.member.session.heard_at)
+                if watchdog.has_stalled(run, attempt, now, missed):
+                    self._on_stall(run, now)
+            elif run.phase is Phase.QUEUED and (error := watchdog.starvation_error(run, now)):
+                self._end(request, error)
+
+    # Callers that read slowly
+
+    def _relieve_others(self, request: Request, now: float) -> None:
+        match watchdog.remedy_for_slow_reader(request, now):
+            case "park":
+                for run in request.runs.values():
+                    if run.attempt:
+                        recovery.prepare_rerun(run, self._abort(run), "parked")
+                        run.phase = Phase.PARKED
+            case "buffer":
+                request.is_buffered = True
+                self._unblock(request, now)
+
+    def _unblock(self, request: Request, now: float) -> None:
+        request.behind_since = None
+        for run in request.runs.values():
+            if run.phase is Phase.PARKED:
+                self._enqueue(run, now)
+            elif run.attempt and run.attempt.owed >= _CREDIT_BATCH:
+                self._credit(run.attempt)
+
+    def _credit(self, attempt: Attempt) -> None:
+        self.fleet.send(attempt.member, wire.Credit(attempt.id, attempt.owed))
+        attempt.owed = 0
+
+    # Every attempt leaves through _detach, and every request through _end.
+
+    def _abort(self, run: Run) -> Attempt:
+        attempt = self._detach(run)
+        self.fleet.send(attempt.member, wire.Abort(attempt.id))
+        return attempt
+
+    def _detach(self, run: Run) -> Attempt:
+        attempt, run.attempt, run.phase = run.attempt, None, Phase.PENDING
+        assert attempt is not None
+        del attempt.member.runs[attempt.id]
+        attempt.member.suspects.pop(run, None)
+        run.pool.refresh(attempt.member)
+        return attempt
+
+    def _end(self, request: Request, error: OmniError | None) -> None:
+        if request.has_ended:
+            return
+        request.has_ended, request.error, request.behind_since = True, error, None
+        for run in request.runs.values():
+            if run.attempt:
+                self._abort(run)
+            elif run.phase is Phase.QUEUED:
+                run.pool.dequeue(run)
+            run.phase = Phase.DONE
+        del self.requests[request]
+        self._woken[request] = None

@@ -1,0 +1,74 @@
+"""The bound on each thing that a request can wait for."""
+
+from typing import Literal
+
+from omni_head.core import recovery
+from omni_head.core.request import Attempt, Phase, Request, Run
+from omni_pipeline.errors import TimedOut, Unavailable
+
+SLOW_READER_S = 1.0
+
+
+def waiting_for(run: Run) -> str | None:
+    match run.phase:
+        case Phase.PENDING:
+            return "input"
+        case Phase.QUEUED:
+            return "slot" if run.pool.could_serve(run) else "replica"
+        case Phase.DONE:
+            return None
+    if run.request.behind_since is not None:
+        return "client"
+    return "input or output" if run.attempt and run.attempt.fed else "output"
+
+
+def deadline_error(request: Request) -> TimedOut:
+    run = next(run for run in request.runs.values() if run.phase is not Phase.DONE)
+    return TimedOut(
+        f"the request passed its deadline of {request.deadline - request.admitted_at:g} s "
+        f'in stage "{run.name}" (waiting for: {waiting_for(run)})'
+    )
+
+
+def has_stalled(run: Run, attempt: Attempt, now: float, missed: float) -> bool:
+    """Time spent waiting for an earlier stage or for the caller does not count."""
+    is_held_up = attempt.fed or run.request.behind_since is not None
+    attempt.active_at = now if is_held_up else min(now, attempt.active_at + missed)
+    return now - attempt.active_at > run.step.stage.stall_timeout_s
+
+
+def starvation_error(run: Run, now: float) -> Unavailable | None:
+    pool, stage = run.pool, run.step.stage
+    if pool.could_serve(run):
+        run.starved_since = None
+        return None
+    if run.starved_since is None:
+        run.starved_since = now
+    waited = now - run.starved_since
+    if pool.starting_seen_at >= run.starved_since and waited >= stage.cold_start_timeout_s:
+        return Unavailable(
+            f'stage "{stage.name}" is still starting after {waited:.0f} s (cold_start_timeout_s)'
+        )
+    if now - max(run.starved_since, pool.starting_seen_at) < stage.dispatch_timeout_s:
+        return None
+    which = f" with revision {run.revision}, on which the request began" if pool.up else ""
+    refusals = [f"; {m.id} was {m.reason}" for m in pool.members.values() if m.reason.startswith("refused")]
+    return Unavailable(
+        f'stage "{stage.name}" has had no replica up{which} for {waited:.0f} s{"".join(refusals[:1])}'
+    )
+
+
+def remedy_for_slow_reader(request: Request, now: float) -> Literal["park", "buffer"] | None:
+    """A caller that does not read must not keep others from a slot.
+
+    Its runs step aside if all of them can resume. Otherwise they run on, and the head holds their output.
+    """
+    if request.behind_since is None or now - request.behind_since < SLOW_READER_S:
+        return None
+    running = [(run, run.attempt) for run in request.runs.values() if run.attempt]
+    in_the_way = [run for run, attempt in running if attempt.member.load >= attempt.member.capacity]
+    if not in_the_way:
+        return None
+    if all(recovery.can_rerun(run, attempt) for run, attempt in running):
+        return "park"
+    return "buffer" if any(run.pool.queue for run in in_the_way) else None

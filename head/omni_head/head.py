@@ -1,0 +1,198 @@
+"""The scheduler on an event loop: gives it sockets and a clock, and lets callers await their output."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from random import Random
+from typing import Self
+
+from omni_coordinator import clients
+from omni_head.core.fleet import Dial, Send
+from omni_head.core.request import Delivery, Job, Request
+from omni_head.core.scheduler import Scheduler
+from omni_pipeline import Chunk
+from omni_pipeline.errors import Aborted, NotFound, StageFailed, Unavailable
+from omni_pipeline.spec import Modality, Pipeline
+from omni_proto.v1.coordinator_pb2 import Snapshot
+from omni_wire.link import Dialer, new_context
+
+
+class Reply:
+    """A request's output. Leaving its `with` block before the end stops its work in every stage."""
+
+    def __init__(self, head: "Head", request: Request) -> None:
+        self.request = request
+        self._head = head
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._head.release(self.request)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[Delivery]:
+        """All that has arrived since the last time. If the request failed, its error comes after that."""
+        while not (deliveries := self._head.take(self.request)):
+            if self.request.has_ended:
+                raise self.request.error or StopAsyncIteration
+            await self._head.news_of(self.request)
+        return deliveries
+
+    async def whole(self) -> dict[Modality, Chunk]:
+        """Waits for the end of a request that does not stream."""
+        if not self.request.has_ended:
+            await self._head.news_of(self.request)
+        if self.request.error:
+            raise self.request.error
+        return {
+            run.step.output: join_output(run.log) for run in self.request.runs.values() if run.step.output
+        }
+
+
+def join_output(chunks: Sequence[Chunk]) -> Chunk:
+    try:
+        return Chunk.join(chunks)
+    except ValueError as error:
+        raise StageFailed(str(error)) from None
+
+
+class Head:
+    def __init__(self, pipeline: Pipeline, coordinators: Sequence[str]) -> None:
+        self.pipeline = pipeline
+        self.scheduler = Scheduler(pipeline, Random())
+        self.is_draining = False
+        self._coordinators = coordinators
+        self._loop = asyncio.get_running_loop()
+        self._context = new_context()
+        self._links: dict[str, Dialer] = {}
+        self._waiters: dict[Request, asyncio.Future[None]] = {}
+        self._flush_is_due = False
+        self._conditions: dict[asyncio.Future[None], Callable[[], bool]] = {}
+        self._timer = self._loop.call_later(0, self._tick)
+
+    @property
+    def missing_stages(self) -> list[str]:
+        return [name for name, pool in self.scheduler.pools.items() if not pool.up]
+
+    def submit(self, job: Job, parent: Reply | None = None) -> Reply:
+        """Raises Overloaded, or Unavailable if the head is draining. Later failures come from the reply."""
+        if self.is_draining:
+            raise Unavailable("this head is shutting down")
+        request = self.scheduler.submit(job, self._loop.time(), parent.request if parent else None)
+        self._flush_soon()
+        return Reply(self, request)
+
+    def take(self, request: Request) -> list[Delivery]:
+        if request.behind_since is not None:
+            self._flush_soon()
+        return self.scheduler.take(request, self._loop.time())
+
+    def news_of(self, request: Request) -> asyncio.Future[None]:
+        waiter = self._waiters[request] = self._loop.create_future()
+        return waiter
+
+    def release(self, request: Request) -> None:
+        self._waiters.pop(request, None)
+        if not request.has_ended:
+            self.scheduler.end(request, Aborted("the request was aborted"), self._loop.time())
+            self._flush_soon()
+        request.runs.clear()  # They point back at it, which would leave their logs to the cycle collector.
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        """Returns when `condition`, a question about the scheduler, holds. It is asked after each change."""
+        while not condition():
+            met = self._loop.create_future()
+            self._conditions[met] = condition
+            try:
+                await met
+            finally:
+                del self._conditions[met]
+
+    async def drain_replica(self, replica_id: str) -> None:
+        if replica_id not in self.scheduler.fleet.members:
+            raise NotFound(f'there is no replica "{replica_id}"')
+        await clients.drain(self._coordinators, replica_id)
+
+    async def drain(self, grace_s: float) -> None:
+        """Takes no more requests, and fails those that outlast `grace_s`."""
+        self.is_draining = True
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.until(lambda: not self.scheduler.requests), grace_s)
+        self.fail_requests()
+
+    def fail_requests(self) -> None:
+        for request in list(self.scheduler.requests):
+            self.scheduler.end(request, Unavailable("this head has shut down"), self._loop.time())
+        self._flush()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[Self]:
+        stages = list(self.scheduler.pools)
+        watching = asyncio.create_task(
+            clients.watch(self._coordinators, self.pipeline.name, stages, self._on_snapshot)
+        )
+        try:
+            yield self
+        finally:
+            self.is_draining = True
+            self.fail_requests()
+            self._timer.cancel()
+            watching.cancel()
+            await asyncio.wait([watching])
+            self._flush()
+            for link in self._links.values():
+                link.close()
+            self._context.term()
+
+    def _on_snapshot(self, snapshot: Snapshot) -> None:
+        self.scheduler.snapshot(snapshot.stage, snapshot.replicas, self._loop.time())
+        self._flush()
+
+    def _on_frame(self, replica_id: str, data: bytes) -> None:
+        self.scheduler.receive(replica_id, data, self._loop.time())
+        self._flush_soon()
+
+    def _on_lost(self, replica_id: str, reason: str) -> None:
+        self.scheduler.link_lost(replica_id, reason, self._loop.time())
+        self._flush_soon()
+
+    def _tick(self) -> None:
+        self._timer = self._loop.call_later(self.scheduler.fleet.heartbeat_s, self._tick)
+        self.scheduler.tick(self._loop.time())
+        self._flush()
+
+    def _flush_soon(self) -> None:
+        if not self._flush_is_due:
+            self._flush_is_due = True
+            self._loop.call_soon(self._flush)
+
+    def _flush(self) -> None:
+        self._flush_is_due = False
+        for action in self.scheduler.take_actions():
+            if isinstance(action, Send):
+                link = self._links.get(action.replica_id)
+                if link and not link.send(action.data):
+                    self._on_lost(action.replica_id, "it has stopped reading")
+            elif isinstance(action, Dial):
+                self._dial(*action)
+            elif link := self._links.pop(action.replica_id, None):
+                link.close()
+        for request in self.scheduler.take_woken():
+            if (waiter := self._waiters.pop(request, None)) and not waiter.done():
+                waiter.set_result(None)
+        for met, condition in self._conditions.items():
+            if not met.done() and condition():
+                met.set_result(None)
+
+    def _dial(self, replica_id: str, address: str) -> None:
+        on_lost = partial(self._on_lost, replica_id, f"the connection to {address} is closed")
+        try:
+            self._links[replica_id] = Dialer(
+                self._context, address, partial(self._on_frame, replica_id), on_lost
+            )
+        except ConnectionError as error:
+            self._on_lost(replica_id, f"cannot connect to {address}: {error}")

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible HTTP API, and the routes for operators."""

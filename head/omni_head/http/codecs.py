@@ -1,0 +1,38 @@
+"""Audio codecs, kept off the event loop. FFmpeg loads on first use: a text-only head never pays for it."""
+
+import asyncio
+from typing import TYPE_CHECKING
+
+from omni_pipeline import Audio
+
+if TYPE_CHECKING:
+    from omni_pipeline.audio import Encoder
+
+
+async def decode(data: bytes, sample_rate: int, param: str) -> Audio:
+    def work() -> Audio:
+        from omni_pipeline import audio
+
+        return audio.decode(data, sample_rate, param=param)
+
+    return await asyncio.to_thread(work)
+
+
+class AudioWriter:
+    """An `omni_pipeline.audio.Encoder` that can be awaited."""
+
+    def __init__(self, format: str) -> None:
+        self._format = format
+        self._encoder: Encoder | None = None
+
+    async def write(self, sound: Audio | None) -> bytes:
+        return await asyncio.to_thread(lambda: self._open().write(sound)) if sound else b""
+
+    async def finish(self) -> bytes:
+        return await asyncio.to_thread(lambda: self._open().finish())
+
+    def _open(self) -> "Encoder":
+        from omni_pipeline.audio import Encoder
+
+        self._encoder = self._encoder or Encoder(self._format)
+        return self._encoder

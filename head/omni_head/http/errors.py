@@ -1,0 +1,52 @@
+"""Errors in the shape that OpenAI's clients read."""
+
+import logging
+
+import msgspec
+from aiohttp import web
+
+from omni_pipeline import errors
+
+log = logging.getLogger(__name__)
+
+_STATUS = {
+    errors.InvalidRequest: 400,
+    errors.NotFound: 404,
+    errors.Overloaded: 429,
+    errors.Unavailable: 503,
+    errors.TimedOut: 504,
+}
+
+
+def describe(error: Exception) -> tuple[int, bytes]:
+    """The status and the JSON body."""
+    if isinstance(error, errors.OmniError):
+        status, message, code, param = _STATUS.get(type(error), 500), str(error), error.code, error.param
+        if status == 404 and param == "model":
+            code = "model_not_found"
+    elif isinstance(error, web.HTTPException):
+        status, message, param = error.status, error.text or error.reason, None
+        code = error.reason.lower().replace(" ", "_")
+    else:
+        log.error("a request could not be handled", exc_info=error)
+        status, message, code, param = 500, "internal error; see the head's log", "internal_error", None
+    kind = (
+        "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
+    )
+    message = message.encode(errors="replace").decode()
+    return status, msgspec.json.encode(
+        {"error": {"message": message, "type": kind, "param": param, "code": code}}
+    )
+
+
+def error_response(error: Exception) -> web.Response:
+    status, body = describe(error)
+    response = web.Response(status=status, body=body, content_type="application/json")
+    if status in (429, 503):
+        response.headers["Retry-After"] = "1"
+    elif isinstance(error, errors.StageFailed | errors.TimedOut):
+        # The head has already tried all that could help. OpenAI's clients would send it twice more.
+        response.headers["x-should-retry"] = "false"
+    elif isinstance(error, web.HTTPMethodNotAllowed):
+        response.headers["Allow"] = error.headers["Allow"]
+    return response

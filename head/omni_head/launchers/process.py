@@ -1,0 +1,111 @@
+"""One `omni-replica` process on this machine."""
+
+import asyncio
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Self
+
+from omni_pipeline.errors import PipelineError
+from omni_pipeline.spec import Pipeline, StageSpec
+from omni_wire.launch import MAY_LOAD, decode_progress
+
+_EXIT_TIMEOUT_S = 3
+_STDERR = 2
+
+
+def replica_python() -> list[str]:
+    """-P keeps a file in the working folder, such as a user's whisper.py, from shadowing a library."""
+    return [sys.executable, "-P", "-m"]
+
+
+class ReplicaProcess:
+    def __init__(
+        self,
+        stage: StageSpec,
+        process: subprocess.Popen[bytes],
+        line: tuple[asyncio.StreamReader, asyncio.StreamWriter],
+    ) -> None:
+        self._stage = stage
+        self._process = process
+        self._reader, self._writer = line
+        self._exited = asyncio.Event()
+        threading.Thread(target=self._reap, args=[asyncio.get_running_loop()], daemon=True).start()
+
+    @classmethod
+    async def spawn(
+        cls,
+        pipeline: Pipeline,
+        stage: StageSpec,
+        coordinators: Sequence[str],
+        devices: list[str] | None,
+        log_level: str,
+    ) -> Self:
+        # These describe the head's own socket.
+        environment = {
+            k: v for k, v in os.environ.items() if k not in ("OMNI_HOST", "OMNI_PORT", "OMNI_ADVERTISE")
+        }
+        # Idle OpenMP threads otherwise spin, and take the cores from the other stages on this machine.
+        environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        if devices is not None:
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
+        ours, theirs = socket.socketpair()
+        with theirs:
+            line = await asyncio.open_connection(sock=ours)
+            # uvloop's own subprocesses run Python between fork and exec, which deadlocks beside threads.
+            process = subprocess.Popen(
+                [
+                    *(*replica_python(), "omni_replica", pipeline.origin.source, "--stage", stage.name),
+                    *("--coordinator", ",".join(coordinators), "--log-level", log_level),
+                    *("--stage-overrides", json.dumps(pipeline.origin.overrides)),
+                    *("--launcher-fd", str(theirs.fileno())),
+                ],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=_STDERR,  # The head's own output may be an answer that is being piped.
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is for the head, which then stops its replicas in order.
+            )
+        return cls(stage, process, line)
+
+    async def next_step(self) -> None:
+        """Waits until it has checked its arguments, or the second time, until it is up."""
+        line = b""
+        with suppress(ConnectionError):
+            line = await self._reader.readline()
+        if not line:
+            raise PipelineError(
+                f'stage "{self._stage.name}" failed to load: its process {await self.ending()}'
+            )
+        if (progress := decode_progress(line)).step == "failed":
+            raise PipelineError(progress.error)
+
+    def allow_load(self) -> None:
+        self._writer.write(MAY_LOAD)
+
+    async def ending(self) -> str:
+        await self._exited.wait()
+        status = self._process.returncode
+        return f"exited with status {status}" if status >= 0 else f"ended: {signal.strsignal(-status)}"
+
+    async def stop(self) -> None:
+        """Ends it, and any process that it has started."""
+        try:
+            with suppress(ProcessLookupError, TimeoutError):
+                self._process.send_signal(signal.SIGINT)
+                await asyncio.wait_for(self._exited.wait(), _EXIT_TIMEOUT_S)
+        finally:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._writer.close()
+        await self._exited.wait()
+
+    def _reap(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._process.wait()
+        loop.call_soon_threadsafe(self._exited.set)
