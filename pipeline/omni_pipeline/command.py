@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import gc
 import logging
 import os
 import signal
@@ -55,6 +56,12 @@ def start_logging(process: str, level: str) -> None:
     logging.basicConfig(format=f"%(asctime)s {process}: %(message)s", datefmt="%H:%M:%S")
     for package in ("omni_coordinator", "omni_head", "omni_replica", "omni_wire"):
         logging.getLogger(package).setLevel(level.upper())
+
+
+def settle_garbage_collector() -> None:
+    """Call once loaded. What exists by then never becomes garbage, and requests free their own memory."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def reports_errors(command: Callable[P, None]) -> Callable[P, None]:

@@ -109,6 +109,7 @@ async def _start(
         else:
             click.echo(f"Error: {message}", err=True)
         _exit(1)
+    command.settle_garbage_collector()
     if supervisor:
         supervisor.tell(Progress("up"))
     else:

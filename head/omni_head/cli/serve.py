@@ -1,7 +1,6 @@
 """omni-head serve"""
 
 import asyncio
-import gc
 import logging
 import signal
 from typing import Literal
@@ -64,7 +63,7 @@ def serve(
 async def _serve(pipeline: Pipeline, settings: Settings, host: str, port: int, drain_grace: float) -> None:
     signals = command.stop_signals()
     async with deploy(pipeline, settings) as deployment, serve_http(deployment.head, host, port) as url:
-        gc.freeze()  # What was imported never becomes garbage, and need not be searched for it again.
+        command.settle_garbage_collector()
         log.info('serving "%s" on %s', pipeline.name, url)
         log.info("replicas join with --coordinator %s", ",".join(deployment.coordinators))
         if await options.unless_signalled(_keep_serving(deployment, url), signals) is signal.SIGTERM:

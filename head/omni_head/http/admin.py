@@ -29,8 +29,8 @@ async def models(exchange: Exchange) -> web.Response:
     return json_response({"object": "list", "data": [_model(exchange)]})
 
 
-async def model(exchange: Exchange) -> web.Response:
-    exchange.api.check_model(exchange.http.match_info["model"])
+async def model(exchange: Exchange, name: str) -> web.Response:
+    exchange.api.check_model(name)
     return json_response(_model(exchange))
 
 
@@ -55,8 +55,7 @@ async def requests(exchange: Exchange) -> web.Response:
     return json_response({"requests": live})
 
 
-async def drain(exchange: Exchange) -> web.Response:
-    replica_id = exchange.http.match_info["id"]
+async def drain(exchange: Exchange, replica_id: str) -> web.Response:
     await exchange.api.head.drain_replica(replica_id)
     return json_response({"id": replica_id, "status": "draining"}, 202)
 

@@ -22,7 +22,9 @@ class Envelope:
         }
 
     def whole(self, choice: dict[str, Any], request: Request) -> dict[str, Any]:
-        return self._around(choice, request.finish_reason) | {"usage": _usage(request)}
+        content = self._around(choice, request.finish_reason)
+        content["usage"] = _usage(request)
+        return content
 
     def event(self, choice: dict[str, Any]) -> bytes:
         return event(_encode(self._around(choice, None)))
@@ -44,10 +46,11 @@ class TextEvents:
 
     def __init__(self, event_with_empty_text: bytes) -> None:
         self._before, _, self._after = event_with_empty_text.rpartition(b'""')
+        self._between = self._after + self._before
 
     def of(self, chunks: list[Chunk]) -> bytes:
-        before, after = self._before, self._after
-        return b"".join([before + _encode(chunk.text) + after for chunk in chunks if chunk.text])
+        texts = [_encode(chunk.text) for chunk in chunks if chunk.text]
+        return b"".join((self._before, self._between.join(texts), self._after)) if texts else b""
 
 
 def _usage(request: Request) -> dict[str, int]:

@@ -27,6 +27,8 @@ def describe(error: Exception) -> tuple[int, bytes]:
     elif isinstance(error, web.HTTPException):
         status, message, param = error.status, error.text or error.reason, None
         code = error.reason.lower().replace(" ", "_")
+    elif isinstance(error, web.RequestPayloadError | ConnectionError):
+        status, message, code, param = 400, f"the body cannot be read: {error}", "invalid_request", None
     else:
         log.error("a request could not be handled", exc_info=error)
         status, message, code, param = 500, "internal error; see the head's log", "internal_error", None

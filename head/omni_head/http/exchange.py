@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-import os
+import random
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
 from typing import Any
@@ -50,10 +50,10 @@ def params_for(route: Route, target: Modality, params: SamplingParams) -> dict[s
 class Exchange:
     """One HTTP request and its response."""
 
-    def __init__(self, api: Api, http: web.Request) -> None:
+    def __init__(self, api: Api, http: web.BaseRequest) -> None:
         self.api = api
         self.http = http
-        self.unique_id = os.urandom(12).hex()
+        self.unique_id = f"{random.getrandbits(96):024x}"
         self.request_id = _label(http.headers.get("x-request-id")) or self.unique_id
 
     def submit(
@@ -81,19 +81,22 @@ class Exchange:
         headers = {"Content-Type": content_type, "Cache-Control": "no-cache", "x-request-id": self.request_id}
         response = web.StreamResponse(headers=headers)
         async with aclosing(pieces):
-            first = await anext(pieces, b"")
+            piece, unsent = await anext(pieces, None), b""
             try:
                 async with asyncio.timeout_at(reply.request.deadline + _LAST_WRITE_S):
                     await response.prepare(self.http)
-                    await response.write(first)
                     try:
-                        async for piece in pieces:
-                            await response.write(piece)
+                        while piece is not None:
+                            unsent += piece
+                            if not reply.request.has_ended:  # After that, the rest can go in one write.
+                                await response.write(unsent)
+                                unsent = b""
+                            piece = await anext(pieces, None)
                     except Exception as error:
                         if on_error is None or isinstance(error, ConnectionError):
                             raise
-                        await response.write(on_error(error))
-                    await response.write_eof()
+                        unsent += on_error(error)
+                    await response.write_eof(unsent)
             except Exception:
                 if self.http.transport:
                     self.http.transport.abort()

@@ -1,8 +1,11 @@
 """The routes, and the socket that they are served on."""
 
+import asyncio
 import os
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 
 from aiohttp import web
 
@@ -16,32 +19,38 @@ from omni_pipeline.errors import NotFound, PipelineError
 MAX_BODY_BYTES = 64 << 20
 _LAST_WRITES_S = 5
 
-Handler = Callable[[Exchange], Awaitable[web.StreamResponse]]
+Handler = Callable[..., Awaitable[web.StreamResponse]]
 
-ROUTES: list[tuple[str, str, Handler]] = [
-    ("POST", "/v1/chat/completions", chat.chat),
-    ("POST", "/v1/completions", completions.complete),
-    ("POST", "/v1/audio/speech", audio.speech),
-    ("POST", "/v1/audio/transcriptions", audio.transcription),
-    ("GET", "/v1/models", admin.models),
-    ("GET", "/v1/models/{model:.+}", admin.model),
-    ("GET", "/health", admin.health),
-    ("GET", "/ready", admin.ready),
-    ("GET", "/admin/replicas", admin.replicas),
-    ("GET", "/admin/requests", admin.requests),
-    ("POST", "/admin/replicas/{id}/drain", admin.drain),
-]
+# A handler gets the exchange, and then whatever the pattern of its path has captured.
+ROUTES: dict[str, tuple[str, Handler]] = {
+    "/v1/chat/completions": ("POST", chat.chat),
+    "/v1/completions": ("POST", completions.complete),
+    "/v1/audio/speech": ("POST", audio.speech),
+    "/v1/audio/transcriptions": ("POST", audio.transcription),
+    "/v1/models": ("GET", admin.models),
+    "/v1/models/(.+)": ("GET", admin.model),
+    "/health": ("GET", admin.health),
+    "/ready": ("GET", admin.ready),
+    "/admin/replicas": ("GET", admin.replicas),
+    "/admin/requests": ("GET", admin.requests),
+    "/admin/replicas/([^/]+)/drain": ("POST", admin.drain),
+}
+_PLAIN_ROUTES = {path: route for path, route in ROUTES.items() if "(" not in path}
 
 
 @asynccontextmanager
 async def serve_http(head: Head, host: str, port: int) -> AsyncIterator[str]:
     """Yields the URL. Port 0 takes a free one."""
-    api = Api(head)
-    app = web.Application(client_max_size=MAX_BODY_BYTES)
-    app.add_routes([web.route(method, path, _answering(api, handler)) for method, path, handler in ROUTES])
-    app.router.add_route("*", "/{path:.*}", _answering(api, _no_route))
-    # With handler_cancellation, a client that goes away cancels its handler, which aborts its request.
-    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_WRITES_S)
+    # aiohttp's low-level server: an Application and its router are a large share of a small request.
+    server = web.Server(
+        partial(_answer, Api(head)),
+        request_factory=partial(
+            web.BaseRequest, loop=asyncio.get_running_loop(), client_max_size=MAX_BODY_BYTES
+        ),
+        handler_cancellation=True,  # A client that goes away cancels its handler, which aborts its request.
+        access_log=None,
+    )
+    runner = web.ServerRunner(server, shutdown_timeout=_LAST_WRITES_S)
     await runner.setup()
     try:
         try:
@@ -55,26 +64,30 @@ async def serve_http(head: Head, host: str, port: int) -> AsyncIterator[str]:
         await runner.cleanup()
 
 
-def _answering(api: Api, handler: Handler) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
-    async def answer(http: web.Request) -> web.StreamResponse:
-        exchange = Exchange(api, http)
-        try:
-            response = await handler(exchange)
-        except ConnectionError:
-            raise
-        except Exception as error:
-            response = error_response(error)
-        if not response.prepared:
-            response.headers["x-request-id"] = exchange.request_id
-            if api.head.is_draining:
-                response.force_close()  # So that the client's next request finds another head.
-        return response
-
-    return answer
+async def _answer(api: Api, http: web.BaseRequest) -> web.StreamResponse:
+    exchange = Exchange(api, http)
+    try:
+        handler, captured = _find_route(http.method, http.path)
+        if "Expect" in http.headers and http.transport:  # curl waits for this before it sends a large body.
+            http.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        response = await handler(exchange, *captured)
+    except Exception as error:
+        response = error_response(error)
+    if not response.prepared:
+        response.headers["x-request-id"] = exchange.request_id
+        if api.head.is_draining:
+            response.force_close()  # So that the client's next request finds another head.
+    return response
 
 
-async def _no_route(exchange: Exchange) -> web.StreamResponse:
-    http = exchange.http
-    if methods := [method for method, path, _ in ROUTES if path == http.path]:
-        raise web.HTTPMethodNotAllowed(http.method, methods)
-    raise NotFound(f"there is no route {http.method} {http.path}")
+def _find_route(method: str, path: str) -> tuple[Handler, tuple[str, ...]]:
+    route = _PLAIN_ROUTES.get(path)
+    captured: tuple[str, ...] = ()
+    if route is None:
+        match = next(filter(None, (re.fullmatch(pattern, path) for pattern in ROUTES)), None)
+        if match is None:
+            raise NotFound(f"there is no route {method} {path}")
+        route, captured = ROUTES[match.re.pattern], match.groups()
+    if route[0] != ("GET" if method == "HEAD" else method):
+        raise web.HTTPMethodNotAllowed(method, [route[0]])
+    return route[1], captured
