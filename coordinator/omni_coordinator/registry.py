@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from omni_proto.v1.coordinator_pb2 import STATUS_DRAINING, Desired, Replica
+from omni_proto.v1.coordinator_pb2 import Desired, Replica
 
 
 class Entry(NamedTuple):
@@ -118,6 +118,4 @@ class Registry:
         record = Replica()
         record.CopyFrom(max(copies, key=lambda copy: copy.version))
         record.desired.CopyFrom(desired)
-        if desired.drain:
-            record.status = STATUS_DRAINING
         return record

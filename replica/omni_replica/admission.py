@@ -66,6 +66,7 @@ class Admission:
         self._stall_timeout_s = stall_timeout_s
         self._drain_by = 0.0
         self._stopping: dict[Slot, float] = {}
+        self._strikes: dict[Slot, int] = {}
         self._pulse = Pulse()
         self._to_flush: dict[Peer, None] = {}
         self._frames: list[tuple[bytes, bytearray]] = []
@@ -84,7 +85,7 @@ class Admission:
             self._drop(error.kind)
         except OtherProtocol as error:
             log.warning("refused a head: %s", error)
-            self._frames.append((name, TO_HEAD.encode(Frame(0, 0, []))))  # Its header tells the head why.
+            self._frames.append((name, TO_HEAD.encode(Frame(0, []))))  # Its header tells the head why.
         except FrameLost as error:
             self._drop("stale")
             if peer:
@@ -159,7 +160,11 @@ class Admission:
         frames, self._frames = self._frames, []
         for peer in self._to_flush:
             peer.unsent.clear()
-            frames += [(peer.name, data) for data in peer.session.flush(self.load - len(peer.slots))]
+            strikes = max(
+                (count for slot, count in self._strikes.items() if slot.peer is not peer), default=0
+            )
+            others = wire.Others(self.load - len(peer.slots), strikes)
+            frames += [(peer.name, data) for data in peer.session.flush(others)]
         self._to_flush.clear()
         return frames
 
@@ -196,20 +201,28 @@ class Admission:
         elif isinstance(message, wire.Abort):
             self._abort(slot, now)
             self._leave_if_idle()
+        elif isinstance(message, wire.Acquit):
+            self._strikes.pop(slot, None)
         elif not isinstance(message, wire.Submit):
             self._orders.append((slot, message))
 
     def _admit(self, peer: Peer, submit: wire.Submit) -> None:
-        if self.phase != "up" or self.load >= self._welcome.capacity:
+        fits = not submit.strikes or wire.may_share_a_replica(
+            submit.strikes, max(self._strikes.values(), default=0)
+        )
+        if self.phase != "up" or self.load >= self._welcome.capacity or not fits:
             self._send(peer, wire.Returned(submit.attempt))
             return
         self.load += 1
         slot = peer.slots[submit.attempt] = Slot(peer, submit.attempt)
+        if submit.strikes:
+            self._strikes[slot] = submit.strikes
         self._orders.append((slot, submit))
 
     def _abort(self, slot: Slot, now: float) -> None:
         slot.aborted = True
         del slot.peer.slots[slot.attempt]
+        self._strikes.pop(slot, None)
         self._stopping[slot] = now
         self._orders.append((slot, wire.Abort(slot.attempt)))
 
@@ -221,6 +234,7 @@ class Admission:
             del self._stopping[slot]
         else:
             del slot.peer.slots[slot.attempt]
+            self._strikes.pop(slot, None)
             self._send(slot.peer, ending)
             self._leave_if_idle()
 

@@ -4,7 +4,7 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from omni_wire.messages import PROTOCOL, ToHead, ToReplica
+from omni_wire.messages import PROTOCOL, Others, ToHead, ToReplica
 
 MAX_FRAME_BYTES = 1 << 30
 _MAGIC = b"of"
@@ -32,9 +32,9 @@ class Frame(msgspec.Struct, Generic[M], frozen=True, array_like=True, gc=False):
     """All that one side has to say in one turn of its loop. With no messages, it is a heartbeat."""
 
     number: int
-    load: int
-    """From a replica: the slots in use by anything but this head's live attempts."""
     messages: list[M]
+    others: Others | None = None
+    """In every frame from a replica."""
 
 
 class Codec(Generic[M]):

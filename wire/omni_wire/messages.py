@@ -14,6 +14,22 @@ CHUNK_OVERHEAD = 128
 """A chunk's weight is its encoded size plus this, roughly what it takes to hold one in memory."""
 
 
+STRIKES_FOR_TRIAL = 2
+
+
+def may_share_a_replica(strikes: int, other_strikes: int) -> bool:
+    """A run on trial is kept apart from all others with strikes, so that a crash can be laid at its door."""
+    return not (strikes and other_strikes) or max(strikes, other_strikes) < STRIKES_FOR_TRIAL
+
+
+class Others(Struct, frozen=True, array_like=True, gc=False):
+    """What a replica holds besides the live attempts of the head that it tells."""
+
+    load: int = 0
+    strikes: int = 0
+    """The most that any attempt has."""
+
+
 class _Message(Struct, frozen=True, array_like=True, gc=False):
     pass
 
@@ -41,6 +57,8 @@ class Submit(_Message, frozen=True, tag=1):
     """The prompt has audio, even if it was left out because this stage does not read it."""
     committed: list[Chunk]
     """What earlier attempts produced."""
+    strikes: int = 0
+    """How many replicas in a row were lost while they ran this request."""
 
 
 class Feed(_Message, frozen=True, tag=2):
@@ -63,6 +81,12 @@ class Abort(_Message, frozen=True, tag=4):
 
 class Ping(_Message, frozen=True, tag=5):
     sent_at: float
+
+
+class Acquit(_Message, frozen=True, tag=6):
+    """The attempt has shown itself harmless, and has no strikes any more."""
+
+    attempt: int
 
 
 class Welcome(_Message, frozen=True, tag=10):
@@ -127,5 +151,5 @@ class Pong(_Message, frozen=True, tag=18):
     ping_sent_at: float
 
 
-ToReplica = Hello | Submit | Feed | Credit | Abort | Ping
+ToReplica = Hello | Submit | Feed | Credit | Abort | Ping | Acquit
 ToHead = Welcome | Mismatch | Output | Done | Failed | Returned | Draining | Goodbye | Pong

@@ -3,6 +3,7 @@
 from typing import Generic, TypeVar
 
 from omni_wire.codec import BadFrame, Codec, Frame
+from omni_wire.messages import Others
 
 Out = TypeVar("Out")
 In = TypeVar("In")
@@ -32,16 +33,16 @@ class Session(Generic[Out, In]):
         self.heard_at = now
         return frame
 
-    def flush(self, load: int = 0) -> list[bytearray]:
+    def flush(self, others: Others | None = None) -> list[bytearray]:
         """Empties the outbox into one frame, or into several if one would be too large."""
         messages, self.outbox = self.outbox, []
-        return self._frames(messages, load)
+        return self._frames(messages, others)
 
-    def _frames(self, messages: list[Out], load: int) -> list[bytearray]:
-        data = self._outgoing.encode(Frame(self._sent, load, messages))
+    def _frames(self, messages: list[Out], others: Others | None) -> list[bytearray]:
+        data = self._outgoing.encode(Frame(self._sent, messages, others))
         if len(data) > self._outgoing.max_bytes and len(messages) > 1:
             half = len(messages) // 2
-            return self._frames(messages[:half], load) + self._frames(messages[half:], load)
+            return self._frames(messages[:half], others) + self._frames(messages[half:], others)
         self._sent += 1
         return [data]
 

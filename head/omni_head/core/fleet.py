@@ -87,7 +87,7 @@ class Fleet:
         except FrameLost as error:
             self.lose(member, str(error), now)
         else:
-            member.others, member.is_quiet = max(frame.load, 0), False
+            member.others, member.is_quiet = frame.others or member.others, False
             for message in frame.messages:
                 if isinstance(message, AttemptNews):
                     self._on_news(member, message, now)
@@ -113,7 +113,7 @@ class Fleet:
             member.down_since = now
             member.reason = "it has drained" if has_left else reason
             log.log(logging.INFO if has_left else logging.WARNING, "%s is down: %s", member.id, member.reason)
-        member.link, member.session, member.others, member.is_quiet = Link.NONE, None, 0, False
+        member.link, member.session, member.others, member.is_quiet = Link.NONE, None, wire.Others(), False
         member.redial_at = now + min(now - member.down_since, _LONGEST_REDIAL_PAUSE_S)
         self._to_flush.pop(member, None)
         self._actions.append(HangUp(member.id))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 
 from omni_head.core.breaker import Breaker
 from omni_proto.v1 import coordinator_pb2 as pb
-from omni_wire.messages import ToHead, ToReplica, Welcome
+from omni_wire.messages import Others, ToHead, ToReplica, Welcome
 from omni_wire.session import Session
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class Member:
     runs: dict[int, Run] = field(default_factory=dict)
     suspects: dict[Run, None] = field(default_factory=dict)
     """The runs here that have strikes."""
-    others: int = 0
+    others: Others = field(default_factory=Others)
     capacity: int = 0
     served: int = 0
     breaker: Breaker = field(default_factory=Breaker)
@@ -60,7 +60,7 @@ class Member:
 
     @property
     def load(self) -> int:
-        return len(self.runs) + self.others
+        return len(self.runs) + self.others.load
 
     @property
     def status(self) -> Status:

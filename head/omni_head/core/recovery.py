@@ -2,14 +2,15 @@
 
 A lost replica gives a strike to every run on it, since any of them may have been the cause. A run
 loses its strikes by answering for a moment without harm. With two it is on trial: no other run with
-strikes shares its replica, so a third loss is its own doing.
+strikes shares its replica, from this head or another, so a third loss is its own doing.
 """
 
 from omni_head.core.member import Member
 from omni_head.core.request import Attempt, Run
 from omni_pipeline.errors import StageFailed
+from omni_wire import messages as wire
 
-MAX_STRIKES = 3
+MAX_STRIKES = wire.STRIKES_FOR_TRIAL + 1
 MAX_LOSSES = 10
 """Ends a run that always answers for a while before it does its harm."""
 PROBATION_S = 0.1
@@ -26,9 +27,9 @@ def may_rerun_on(run: Run, member: Member) -> bool:
         return True
     if member.alive_at < run.lost_at:  # Replicas often die together, and that must not cost a second strike.
         return False
-    if _is_on_trial(run):
-        return not member.suspects
-    return not (len(member.suspects) == 1 and _is_on_trial(next(iter(member.suspects))))
+    # Suspects that share a replica all have one strike, so any of them stands for the rest.
+    own = next(iter(member.suspects)).strikes if member.suspects else 0
+    return wire.may_share_a_replica(run.strikes, max(own, member.others.strikes))
 
 
 def has_proved_harmless(attempt: Attempt, heard_at: float) -> bool:
@@ -58,7 +59,3 @@ def prepare_rerun(run: Run, attempt: Attempt, cause: str) -> StageFailed | None:
         run.log, run.log_weight = [], 0
     run.revision = attempt.welcome.revision if run.log else None
     return None
-
-
-def _is_on_trial(run: Run) -> bool:
-    return run.strikes >= MAX_STRIKES - 1

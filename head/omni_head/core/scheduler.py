@@ -147,7 +147,9 @@ class Scheduler:
         if spoken and inputs:
             prompt = msgspec.structs.replace(prompt, audio=None)
         seed = request.seed if run.params.seed is None else run.params.seed
-        submit = wire.Submit(attempt.id, request.id, prompt, run.params, seed, inputs, spoken, run.log[:])
+        submit = wire.Submit(
+            attempt.id, request.id, prompt, run.params, seed, inputs, spoken, run.log[:], run.strikes
+        )
         self.fleet.send(member, submit)
         for source in inputs:
             self._feed(attempt, request.runs[source], now)
@@ -275,6 +277,7 @@ class Scheduler:
         if recovery.has_proved_harmless(attempt, heard_at):
             run.strikes = 0
             del attempt.member.suspects[run]
+            self.fleet.send(attempt.member, wire.Acquit(attempt.id))
 
     def _watch(self, request: Request, now: float, missed: float) -> None:
         if now >= request.deadline:

@@ -2,7 +2,6 @@
 
 from typing import Literal
 
-from omni_head.core import recovery
 from omni_head.core.request import Attempt, Phase, Request, Run
 from omni_pipeline.errors import TimedOut, Unavailable
 
@@ -69,6 +68,6 @@ def remedy_for_slow_reader(request: Request, now: float) -> Literal["park", "buf
     in_the_way = [run for run, attempt in running if attempt.member.load >= attempt.member.capacity]
     if not in_the_way:
         return None
-    if all(recovery.can_rerun(run, attempt) for run, attempt in running):
+    if all(attempt.welcome.recovery != "restart" or not run.log for run, attempt in running):
         return "park"
     return "buffer" if any(run.pool.queue for run in in_the_way) else None

@@ -31,7 +31,7 @@ class _StatusEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Status.ValueTy
     STATUS_DRAINING: _Status.ValueType  # 3
 
 class Status(_Status, metaclass=_StatusEnumTypeWrapper):
-    """For one replica, the status only ever rises."""
+    """Only the replica sets its status, and it only ever rises."""
 
 STATUS_UNSPECIFIED: Status.ValueType  # 0
 STATUS_STARTING: Status.ValueType  # 1

@@ -1,0 +1,161 @@
+"""A replica around the real Admission. Only the engine is imitated."""
+
+from dataclasses import dataclass, field
+
+from omni_pipeline import Chunk
+from omni_proto.v1 import coordinator_pb2 as pb
+from omni_replica.admission import Admission
+from omni_replica.prefix import Prefix
+from omni_wire import messages as wire
+from tests.simulation.network import Connection, Process
+
+CHUNK_WEIGHT = wire.WINDOW // 6  # Heavy, so that a short answer fills a window.
+
+
+def first_tokens(request_id, count):
+    return [f"{request_id}.{index} " for index in range(count)]
+
+
+def transform(stage, text):
+    return f"{stage}({text})"
+
+
+@dataclass
+class Work:
+    submit: wire.Submit
+    credit: int = wire.WINDOW
+    position: int = 0
+    inputs: dict = field(default_factory=dict)
+    ended: set = field(default_factory=set)
+    repeated: Prefix | None = None
+    is_waiting: bool = False
+    is_aborted: bool = False
+
+
+class Replica(Process):
+    def __init__(self, world, stage, number):
+        super().__init__(world)
+        self.id, self.stage = f"{stage.name}-{number}", stage
+        self.traits = traits = stage.engine_args
+        welcome = wire.Welcome(stage.max_concurrency, traits["recovery"], traits["streams"], None)
+        self.admission = Admission(
+            self.id,
+            world.pipeline.fingerprint(stage),
+            welcome,
+            drain_grace_s=stage.drain_grace_s,
+            stall_timeout_s=stage.stall_timeout_s,
+        )
+        self.work, self.heads = {}, {}
+        self._record = pb.Replica(id=self.id, pipeline="sim", stage=stage.name, address=self.id)
+        self._record.status = pb.STATUS_STARTING
+        self._coordinator = None
+        self.later(0, self._register)
+        self.later(self.random.uniform(0, 1.5), self._loaded)
+
+    def on_frame(self, connection, data):
+        name = self.heads.setdefault(connection, b"%d" % len(self.heads))
+        self.admission.receive(name, data, self.clock.now)
+
+    def drain(self):
+        self.admission.drain(self.clock.now)
+
+    def flush(self):
+        for name, data in self.admission.take_frames():
+            if not list(self.heads)[int(name)].send(self, bytes(data)):
+                self.admission.head_lost(name, self.clock.now)
+        for slot, order in self.admission.take_orders():
+            self._obey(slot, order)
+        assert len(self.work) == self.admission.load <= self.stage.max_concurrency, "slots are miscounted"
+        if self.admission.phase == "drained":
+            self.kill()
+        elif self.admission.phase == "draining":
+            self._set_status(pb.STATUS_DRAINING)
+
+    def _loaded(self):
+        self._set_status(pb.STATUS_UP)
+        self._tick()
+
+    def _tick(self):
+        self.admission.tick(self.clock.now)
+        self.later(min(self.admission.tick_interval, 0.2), self._tick)
+
+    def _set_status(self, status):
+        if status > self._record.status:
+            self._record.status = status
+            self._report()
+
+    def _report(self):
+        self._record.version += 1
+        if self._coordinator:
+            self._coordinator.send(self, pb.Replica.FromString(self._record.SerializeToString()))
+
+    def _register(self):
+        coordinator = self.random.choice(self.world.coordinators)
+        retry = lambda _: self.later(0.3, self._register)  # noqa: E731
+        self._coordinator = Connection(
+            self, coordinator, (self._on_desired, coordinator.report), (retry, coordinator.closed)
+        )
+        self._report()
+
+    def _on_desired(self, _, desired):
+        if desired.version > self._record.desired.version:
+            self._record.desired.CopyFrom(desired)
+            self._report()
+            self.drain()
+
+    def _obey(self, slot, order):
+        if isinstance(order, wire.Submit):
+            work = self.work[slot] = Work(order, inputs={name: [] for name in order.inputs}, is_waiting=True)
+            if self.traits["recovery"] == "continue":
+                work.position = len(order.committed)
+            elif self.traits["recovery"] == "replay":
+                work.repeated = Prefix(Chunk.join(order.committed))
+        elif (work := self.work.get(slot)) is None:
+            return
+        elif isinstance(order, wire.Credit):
+            work.credit += order.weight
+        elif isinstance(order, wire.Feed):
+            assert order.source not in work.ended, "input came after its end"
+            work.inputs[order.source] += [chunk.text for chunk in order.chunks]
+            if order.last:
+                work.ended.add(order.source)
+        else:
+            work.is_aborted = True
+        if work.is_waiting:
+            work.is_waiting = False
+            self.later(self.random.uniform(0, self.traits["step_s"]), self._step, slot)
+
+    def _step(self, slot):
+        work = self.work[slot]
+        submit, (mischief, _, where) = work.submit, work.submit.prompt.text.partition("@")
+        mischief = mischief if where == self.stage.name else None
+        texts, is_complete = self._output_so_far(work)
+        if work.is_aborted or mischief == "fail":
+            self._end(slot, wire.Failed(submit.attempt, "as asked", False, None))
+        elif mischief == "crash":
+            self.world.kills[submit.request_id] += 1
+            self.kill()
+        elif mischief != "hang" and work.position < len(texts) and work.credit > 0:
+            chunk, work.position = Chunk(texts[work.position]), work.position + 1
+            if chunk := work.repeated.strip(chunk) if work.repeated else chunk:
+                work.credit -= CHUNK_WEIGHT
+                self.admission.report([(slot, chunk, CHUNK_WEIGHT)])
+            self.later(self.random.uniform(0, self.traits["step_s"]), self._step, slot)
+        elif mischief != "hang" and is_complete and work.position >= len(texts):
+            self._end(slot, wire.Done(submit.attempt, "stop", None))
+        else:
+            work.is_waiting = True
+
+    def _output_so_far(self, work):
+        if not work.inputs:
+            return first_tokens(work.submit.request_id, work.submit.params.max_tokens), True
+        is_complete, texts = len(work.ended) == len(work.inputs), []
+        for name, received in work.inputs.items() if is_complete or self.traits["streams"] else ():
+            texts += [transform(self.stage.name, text) for text in received]
+            if name not in work.ended:
+                break
+        return texts, is_complete
+
+    def _end(self, slot, ending):
+        del self.work[slot]
+        self.admission.report([(slot, ending, None)])

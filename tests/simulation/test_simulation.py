@@ -1,0 +1,57 @@
+import logging
+from collections import Counter
+
+import pytest
+
+from omni_coordinator.registry import Registry
+from omni_head.core import recovery
+from omni_head.core.scheduler import Scheduler
+from omni_replica.admission import Admission
+from omni_wire import messages
+from tests.simulation.world import World
+
+
+@pytest.fixture(autouse=True)
+def quiet():
+    logging.disable()
+    yield
+    logging.disable(logging.NOTSET)
+
+
+def test_invariants_hold_for_hundreds_of_seeds():
+    endings = Counter()
+    for seed in range(300):
+        try:
+            endings += World(seed).run()
+        except Exception as error:
+            raise AssertionError(f"python -m tests.simulation --first {seed} --seeds 1") from error
+    assert {"whole", "resumed", "aborted", "crash", "hang", "fail", "not resumable"} <= set(endings)
+
+
+def test_a_seed_repeats_exactly():
+    first, second = World(7), World(7)
+    assert (first.run(), first.random.random()) == (second.run(), second.random.random())
+
+
+@pytest.mark.parametrize(
+    ("target", "name", "bug", "symptom"),
+    [
+        (recovery, "can_rerun", lambda run, attempt: True, "a gap or a repeat|not whole"),
+        (recovery, "MAX_STRIKES", 4, "killed 4 replicas"),
+        (messages, "STRIKES_FOR_TRIAL", 99, "replicas while it ran"),
+        (Scheduler, "_credit", lambda self, attempt: None, "stall_timeout_s|cut off with no fault"),
+        (Scheduler, "_abort", Scheduler._detach, "still counts work|have not ended"),
+        (
+            Admission,
+            "_close",
+            lambda self, peer, reason, now: None,
+            "still holds|still counts|have not ended",
+        ),
+        (Registry, "detach", lambda self, report: None, "the store is wrong"),
+    ],
+)
+def test_a_planted_bug_is_caught(monkeypatch, target, name, bug, symptom):
+    monkeypatch.setattr(target, name, bug)
+    with pytest.raises(AssertionError, match=symptom):
+        for seed in range(300):
+            World(seed).run()

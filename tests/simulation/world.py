@@ -1,0 +1,176 @@
+"""One seed: a random pipeline, load and faults; then calm; then the checks."""
+
+import itertools
+from collections import Counter
+from pathlib import Path
+from random import Random
+
+from omni_head.core.request import Job
+from omni_loadbalancer.policies import POLICIES
+from omni_pipeline import Prompt, SamplingParams
+from omni_pipeline.errors import Aborted, StageFailed, TimedOut, Unavailable
+from omni_pipeline.route import route_to_every_output
+from omni_pipeline.spec import Origin, Pipeline, StageSpec
+from tests.simulation.control import Coordinator, Store
+from tests.simulation.head import Head
+from tests.simulation.network import Clock
+from tests.simulation.replica import Replica, first_tokens, transform
+
+STORM_S = 8
+CALM_S = 300
+GRAPHS = (
+    {"a": ()},
+    {"a": (), "b": ("a",)},
+    {"a": (), "b": ("a",), "c": ("b",)},
+    {"a": (), "b": ("a",), "c": ("a",), "d": ("b", "c")},
+)
+
+
+class World:
+    def __init__(self, seed):
+        self.random, self.clock = Random(seed), Clock()
+        self.pipeline = self._random_pipeline()
+        self.route = route_to_every_output(self.pipeline, "text")
+        self.kills = Counter()
+        self.slow_until = 0.0
+        self.faults = self.random.choice([0, 1, 2, 4, 8, 16])
+        self.store = Store(self)
+        self.coordinators = [Coordinator(self) for _ in range(self.random.randint(1, 2))]
+        self.heads = [Head(self) for _ in range(self.random.randint(1, 2))]
+        self.replicas = {}
+        self._numbers = itertools.count()
+        self._wanted = {stage.name: self.random.randint(1, 3) for stage in self.pipeline.stages}
+
+    def latency(self):
+        return self.random.uniform(0, 0.3 if self.clock.now < self.slow_until else 0.002)
+
+    def run(self):
+        """Returns how many requests ended in each way."""
+        self._replace_the_dead()
+        for number in range(self.random.randint(4, 24)):
+            self.clock.at(self.random.uniform(0, STORM_S), self._ask, number)
+        for _ in range(self.faults):
+            self.clock.at(self.random.uniform(1, STORM_S), self._strike)
+        self.clock.run_until(STORM_S)
+        while unfinished := self._unfinished():
+            assert self.clock.now < STORM_S + CALM_S, f"long after the last fault: {unfinished}"
+            self.clock.run_until(self.clock.now + 1)
+        return Counter(self._judge(caller) for head in self.heads for caller in head.callers.values())
+
+    def _random_pipeline(self):
+        random, graph = self.random, self.random.choice(GRAPHS)
+        stages = [
+            StageSpec(
+                name=name,
+                engine="imitated",
+                inputs=inputs,
+                final_output_type="text" if name == max(graph) or random.random() < 0.3 else None,
+                lb_policy=random.choice(list(POLICIES)),
+                max_concurrency=random.choice([1, 1, 2, 8]),
+                max_queue=random.choice([2, 100]),
+                stall_timeout_s=4,
+                drain_grace_s=random.choice([0.1, 2]),
+                engine_args={
+                    "recovery": random.choice(["continue", "continue", "replay", "restart"]),
+                    "streams": random.random() < 0.7,
+                    "step_s": random.choice([0.002, 0.05, 0.15]),
+                },
+            )
+            for name, inputs in graph.items()
+        ]
+        return Pipeline(name="sim", stages=tuple(stages), origin=Origin("sim", {}, Path(), {}))
+
+    def _ask(self, number):
+        random, count = self.random, self.random.choice([1, 3, 14])
+        # Only request 0 may crash replicas, so that the others have exactly one culprit to survive.
+        mischief = random.choice(["crash", "hang", ""] if number == 0 else ["fail", *[""] * 9])
+        outputs = {}
+        for step in self.route:
+            fed = [transform(step.stage.name, text) for name in step.inputs for text in outputs[name]]
+            outputs[step.stage.name] = fed or first_tokens(f"r{number}", count)
+        job = Job(
+            f"r{number}",
+            Prompt(text=f"{mischief}@{random.choice(self.route).stage.name}"),
+            self.route,
+            {"a": SamplingParams(max_tokens=count)},
+            stream=random.random() < 0.7,
+            priority=random.choice([0, 0, 1]),
+            session_id=random.choice([None, None, "s"]),
+        )
+        head = random.choice(self.heads)
+        head.do(head.submit, job, outputs, random.choice([0, 0, 0, 0.2, 2.5]))
+
+    def _strike(self):
+        random, length = self.random, self.random.choice([0.5, 1.5, 3, 6, 12])
+        replicas = [replica for replica in self.replicas.values() if replica.alive]
+        victim = random.choice([*replicas, *replicas, *self.heads, *self.coordinators, self.store])
+        match random.choice(["kill", "kill", "freeze", "cut", "drain", "delay"]):
+            case "kill":
+                victim.kill()
+            case "freeze":
+                victim.frozen = True
+                self.clock.at(self.clock.now + length, victim.thaw)
+            case "cut":
+                victim.cut_off = True
+                self.clock.at(self.clock.now + length, victim.heal)
+            case "drain" if victim in replicas:
+                coordinator = random.choice(self.coordinators)
+                victim.do(victim.drain) if length < 3 else coordinator.do(coordinator.drain, victim.id)
+            case _:
+                self.slow_until = self.clock.now + length / 4
+
+    def _replace_the_dead(self):
+        for stage in self.pipeline.stages:
+            alive = sum(replica.alive and replica.stage is stage for replica in self.replicas.values())
+            for _ in range(self._wanted[stage.name] - alive):
+                replica = Replica(self, stage, next(self._numbers))
+                self.replicas[replica.id] = replica
+        self.heads = [head if head.alive else Head(self) for head in self.heads]
+        self.coordinators = [each if each.alive else Coordinator(self) for each in self.coordinators]
+        self.store = self.store if self.store.alive else Store(self)
+        self.clock.at(self.clock.now + self.random.uniform(0.2, 2), self._replace_the_dead)
+
+    def _unfinished(self):
+        """What is not yet as it must be when the fleet is idle."""
+        replicas = {replica.id: replica for replica in self.replicas.values() if replica.alive}
+        everyone = [*replicas.values(), *self.heads, *self.coordinators, self.store]
+        if any(each.frozen or each.cut_off or not each.alive for each in everyone):
+            return "a fault goes on"
+        for head in self.heads:
+            scheduler = head.scheduler
+            if scheduler.requests or any(caller.is_reading for caller in head.callers.values()):
+                return f"requests {[request.id for request in scheduler.requests]} have not ended"
+            if {m.id for pool in scheduler.pools.values() for m in pool.up} != set(replicas):
+                return "a head's membership is wrong"
+            if any(m.load or m.suspects for m in scheduler.fleet.members.values()):
+                return "a head still counts work"
+            if any(pool.queue for pool in scheduler.pools.values()):
+                return "a queue is not empty"
+        if any(r.work or len(r.admission.peers) != len(self.heads) for r in replicas.values()):
+            return "a replica still holds something"
+        if set(self.store.records) != set(replicas) or any(c.registry.writes() for c in self.coordinators):
+            return "the store is wrong"
+        return None
+
+    def _judge(self, caller):
+        request, error = caller.request, caller.request.error
+        mischief = request.prompt.text.partition("@")[0]
+        assert caller.endings == 1, f"{request.id} ended {caller.endings} times"
+        assert self.kills[request.id] <= 3, f"{request.id} killed {self.kills[request.id]} replicas"
+        if error is None:
+            whole = {step.stage.name: caller.expected[step.stage.name] for step in self.route if step.output}
+            assert not mischief and caller.received == whole, f"{request.id} ended well, but is not whole"
+            return "resumed" if any(run.losses for run in request.runs.values()) else "whole"
+        if isinstance(error, Aborted):
+            return "aborted"
+        if mischief:
+            return mischief
+        if "cannot resume" in str(error):
+            assert self.faults or self.kills, f"{request.id} was cut off with no fault: {error}"
+            return "not resumable"
+        # Nothing but a storm may cost an innocent request that could resume.
+        assert self.faults >= 2 or (self.faults and (self.kills or isinstance(error, Unavailable))), repr(
+            error
+        )
+        assert isinstance(error, Unavailable | TimedOut) or "replicas while it ran" in str(error), repr(error)
+        return "struck out" if isinstance(error, StageFailed | TimedOut) else "no replica"
