@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PROTOC = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto --python_out=$(1) \
 	--grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) proto/omni_proto/v1/coordinator.proto
 
-.PHONY: install demo test test-faults test-gpu simulate lint proto bench pins
+.PHONY: install demo test test-faults test-install test-gpu simulate lint proto bench pins
 
 install: .venv/installed
 
@@ -23,6 +23,10 @@ test: install
 # Needs etcd and iproute2 on the PATH, and root.
 test-faults: install
 	$(BIN)/pytest -m faults
+
+# Needs git. Installs the project into new environments.
+test-install: install
+	$(BIN)/pytest -m install
 
 test-gpu: install
 	$(BIN)/pytest -m gpu

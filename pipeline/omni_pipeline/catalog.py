@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import importlib.util
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -41,10 +42,18 @@ def named_engines() -> dict[str, str]:
     return plugins | {name: engine.target for name, engine in BUILTIN_ENGINES.items()}
 
 
-def missing_extra(engine: str) -> str | None:
-    """If this built-in engine's libraries are not installed here, says how to install them."""
-    modules = BUILTIN_ENGINES[engine].needs_modules if engine in BUILTIN_ENGINES else ()
-    missing = [module for module in modules if importlib.util.find_spec(module) is None]
-    if not missing:
+def missing_extras(engines: Iterable[str]) -> str | None:
+    """If any of these are built-in engines whose libraries are not here, says how to install them."""
+    lacking = {
+        engine
+        for engine in engines
+        if engine in BUILTIN_ENGINES
+        and not all(map(importlib.util.find_spec, BUILTIN_ENGINES[engine].needs_modules))
+    }
+    if not lacking:
         return None
-    return f'engine "{engine}" needs {" and ".join(missing)}; install with: pip install "omnifleet[{engine}]"'
+    extras = "voice" if lacking == {"piper", "transformers", "whisper"} else ",".join(sorted(lacking))
+    return (
+        f"the libraries for {', '.join(sorted(lacking))} are not installed; add them with: "
+        f'pip install "omnifleet[{extras}]"'
+    )

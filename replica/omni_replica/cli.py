@@ -12,7 +12,7 @@ import click
 import uvloop
 
 from omni_pipeline import command
-from omni_pipeline.catalog import missing_extra
+from omni_pipeline.catalog import missing_extras
 from omni_pipeline.errors import OmniError
 from omni_pipeline.loader import load_pipeline, parse_overrides
 from omni_pipeline.spec import Pipeline, StageSpec
@@ -94,7 +94,7 @@ async def _start(
         if supervisor:
             supervisor.tell(Progress("checked"))
             await supervisor.wait_for_turn()
-        if problem := missing_extra(spec.engine):
+        if problem := missing_extras([spec.engine]):
             raise pipeline.error(spec, ("engine",), problem)
         log.log(logging.DEBUG if supervisor else logging.INFO, "loading %s", spec.model or spec.engine)
         began = time.monotonic()

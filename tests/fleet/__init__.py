@@ -1,0 +1,1 @@
+"""The commands as users run them: real processes, sockets and models."""

@@ -1,6 +1,6 @@
 """What a local replica tells the launcher that started it, one JSON object to a line.
 
-After "checked" it waits for one byte, which means that it may load. It ends when the line closes.
+After "checked" it waits for one byte, which means that it may load. It ends when its standard input does.
 """
 
 from typing import Literal

@@ -11,7 +11,7 @@ from omni_head.cli.table import print_table
 from omni_head.deployment import check_policies
 from omni_head.launchers.process import replica_python
 from omni_pipeline import PipelineError, command
-from omni_pipeline.catalog import missing_extra
+from omni_pipeline.catalog import missing_extras
 
 _IMPORT_TIMEOUT_S = 300
 
@@ -46,6 +46,5 @@ def check(source: str, stage_overrides: str | None) -> None:
             for s in pipeline.stages
         ],
     )
-    for stage in pipeline.stages:
-        if problem := missing_extra(stage.engine):
-            click.echo(f'To run "{stage.name}" on this machine: {problem}', err=True)
+    if problem := missing_extras(stage.engine for stage in pipeline.stages):
+        click.echo(f"\nReplicas cannot run on this machine yet: {problem}", err=True)

@@ -90,8 +90,8 @@ class StagePool:
         shared = request.family.get(run.name) if request.family else None
         if shared is not None and shared in self.up and recovery.has_same_weights(run, shared):
             return shared if shared in candidates else None
-        if run.avoid is not None:
-            candidates = [member for member in candidates if member is not run.avoid] or candidates
+        if run.avoid and any(m is not run.avoid and recovery.has_same_weights(run, m) for m in self.up):
+            candidates = [member for member in candidates if member is not run.avoid]
         # If every replica fails, the requests are the likelier cause, and holding them back helps nobody.
         if self._tripped and self.has_healthy_member():
             candidates = [

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from omni_head.launchers.devices import assign_devices, default_devices
 from omni_head.launchers.process import ReplicaProcess
-from omni_pipeline.catalog import missing_extra
+from omni_pipeline.catalog import missing_extras
 from omni_pipeline.errors import PipelineError
 from omni_pipeline.spec import Pipeline, StageSpec
 
@@ -48,9 +48,8 @@ class LocalLauncher:
         self._seats = [
             _Seat(stage, devices) for stage in pipeline.stages for devices in assign_devices(pipeline, stage)
         ]
-        for seat in self._seats:
-            if problem := missing_extra(seat.stage.engine):
-                raise pipeline.error(seat.stage, ("engine",), problem)
+        if problem := missing_extras(seat.stage.engine for seat in self._seats):
+            raise PipelineError(problem)
         self._unchecked = set(self._seats)
         self._all_checked = asyncio.Event()
         self._loading_on: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)

@@ -67,7 +67,7 @@ class ReplicaProcess:
                     *("--launcher-fd", str(theirs.fileno())),
                 ],
                 env=environment,
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE,
                 stdout=_STDERR,  # The head's own output may be an answer that is being piped.
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the head, which then stops its replicas in order.
@@ -104,6 +104,8 @@ class ReplicaProcess:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._writer.close()
+            if self._process.stdin:
+                self._process.stdin.close()
         await self._exited.wait()
 
     def _reap(self, loop: asyncio.AbstractEventLoop) -> None:
