@@ -39,7 +39,7 @@ lint: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 	rm -rf .venv/proto && mkdir .venv/proto && $(call PROTOC,.venv/proto)
 	for file in .venv/proto/omni_proto/v1/*; do diff $$file $${file#.venv/} || exit; done
 

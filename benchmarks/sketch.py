@@ -24,7 +24,7 @@ class Link:
     """Sends all of one loop turn's messages as one frame."""
 
     def __init__(self, port: str, bind: bool, on_message: Callable[..., None]) -> None:
-        self.socket = zmq.Context.instance().socket(zmq.DEALER)
+        self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         (self.socket.bind if bind else self.socket.connect)(f"tcp://127.0.0.1:{port}")
         self.on_message = on_message
         self.outbox: list[Any] = []

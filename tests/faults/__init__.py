@@ -1,0 +1,1 @@
+"""Faults that need etcd, or root for network namespaces."""

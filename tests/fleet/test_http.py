@@ -78,7 +78,7 @@ def test_a_stop_string_across_tokens_is_not_sent(client):
 def test_models(client):
     assert [model.id for model in client.models.list()] == ["test"]
     assert client.models.retrieve("test").id == "test"
-    with pytest.raises(openai.NotFoundError, match='did you mean .*"test') as caught:
+    with pytest.raises(openai.NotFoundError, match=r'did you mean .*"test') as caught:
         client.chat.completions.create(model="tesst", messages=HELLO)
     assert (caught.value.code, caught.value.param) == ("model_not_found", "model")
 

@@ -1,5 +1,6 @@
 """A head around the real Scheduler, and its callers."""
 
+import re
 from dataclasses import dataclass, field
 from random import Random
 
@@ -12,6 +13,8 @@ from tests.simulation.control import ignore
 from tests.simulation.network import Connection, Process
 from tests.simulation.replica import CHUNK_WEIGHT
 
+ATTEMPT_MARK = re.compile(r"<(\w+):(\d+)>")
+
 
 @dataclass(eq=False)
 class Caller:
@@ -19,6 +22,7 @@ class Caller:
     expected: dict
     reads_after_s: float
     received: dict = field(default_factory=dict)
+    marks: dict = field(default_factory=dict)
     is_reading: bool = False
     endings: int = 0
 
@@ -70,7 +74,12 @@ class Head(Process):
         caller.is_reading = False
         for step, chunks in self.scheduler.take(caller.request, self.clock.now):
             name = step.stage.name
-            caller.received[name] = received = caller.received.get(name, []) + [c.text for c in chunks]
+            for stage, attempt in ATTEMPT_MARK.findall("".join(chunk.text for chunk in chunks)):
+                assert caller.marks.setdefault(stage, attempt) == attempt, (
+                    "the output of two attempts is mixed"
+                )
+            received = caller.received.setdefault(name, [])
+            received += [ATTEMPT_MARK.sub("", chunk.text) for chunk in chunks]
             assert received == caller.expected[name][: len(received)], f"a gap or a repeat: {received}"
 
     def _dial(self, replica_id, replica):

@@ -137,6 +137,10 @@ class Replica(Process):
             self.kill()
         elif mischief != "hang" and work.position < len(texts) and work.credit > 0:
             chunk, work.position = Chunk(texts[work.position]), work.position + 1
+            if (
+                self.traits["recovery"] == "restart"
+            ):  # It promises nothing, so each attempt answers differently.
+                chunk = Chunk(f"{chunk.text}<{self.stage.name}:{submit.attempt}>")
             if chunk := work.repeated.strip(chunk) if work.repeated else chunk:
                 work.credit -= CHUNK_WEIGHT
                 self.admission.report([(slot, chunk, CHUNK_WEIGHT)])

@@ -36,7 +36,13 @@ def test_a_seed_repeats_exactly():
 @pytest.mark.parametrize(
     ("target", "name", "bug", "symptom"),
     [
-        (recovery, "can_rerun", lambda run, attempt: True, "a gap or a repeat|not whole"),
+        (recovery, "can_rerun", lambda run, attempt: True, "two attempts is mixed"),
+        (
+            recovery,
+            "prepare_rerun",
+            lambda run, *_: run.log.extend(run.log[-1:]),
+            "a gap or a repeat|repeat what",
+        ),
         (recovery, "MAX_STRIKES", 4, "killed 4 replicas"),
         (messages, "STRIKES_FOR_TRIAL", 99, "replicas while it ran"),
         (Scheduler, "_credit", lambda self, attempt: None, "stall_timeout_s|cut off with no fault"),

@@ -1,0 +1,169 @@
+"""Short scripts against the scheduler. The simulation covers the long ones."""
+
+from random import Random
+
+import pytest
+
+from omni_head.core.fleet import Dial, Send
+from omni_head.core.request import Job
+from omni_head.core.scheduler import Scheduler
+from omni_loadbalancer import LoadBalancer
+from omni_pipeline import Chunk, Prompt
+from omni_pipeline.errors import Overloaded, Unavailable
+from omni_pipeline.loader import load_pipeline
+from omni_pipeline.route import route_to_every_output
+from omni_proto.v1 import coordinator_pb2 as pb
+from omni_wire import messages as wire
+from omni_wire.codec import TO_HEAD, TO_REPLICA
+from omni_wire.session import Session
+
+
+class Script:
+    """A head of the one-stage pipeline, whose replicas say only what the test has them say."""
+
+    def __init__(self, *replicas, **stage_keys):
+        self.pipeline = load_pipeline("synthetic", {"0": stage_keys})
+        self.scheduler = Scheduler(self.pipeline, Random(0))
+        self.now, self.sessions, self.submits = 0.0, {}, []
+        self.list(dict.fromkeys(replicas, pb.STATUS_UP))
+        for replica in replicas:
+            self.say(replica, wire.Welcome(self.pipeline.stages[0].max_concurrency, "continue", True, None))
+
+    def list(self, statuses):
+        records = [pb.Replica(id=name, address=name, status=status) for name, status in statuses.items()]
+        self.scheduler.snapshot("synthetic", records, self.now)
+        self._deliver()
+
+    def say(self, replica, *messages):
+        self.sessions[replica].outbox += messages
+        self.scheduler.receive(replica, bytes(*self.sessions[replica].flush(wire.Others())), self.now)
+        self._deliver()
+
+    def ask(self, parent=None):
+        job = Job("r", Prompt(text="x"), route_to_every_output(self.pipeline, "text"), stream=True)
+        request = self.scheduler.submit(job, self.now, parent)
+        self._deliver()
+        return request
+
+    def wait(self, seconds, talking=()):
+        for _ in range(round(seconds / 0.1)):
+            self.now += 0.1
+            for replica in talking:
+                self.say(replica)
+            self.scheduler.tick(self.now)
+            self._deliver()
+
+    def status(self, replica):
+        member = self.scheduler.fleet.members.get(replica)
+        return member and member.status
+
+    def _deliver(self):
+        for action in self.scheduler.take_actions():
+            if isinstance(action, Dial):
+                self.sessions[action.replica_id] = Session(TO_HEAD, TO_REPLICA, self.now)
+            elif isinstance(action, Send):
+                for message in TO_REPLICA.decode(bytes(action.data)).messages:
+                    if isinstance(message, wire.Submit):
+                        self.submits.append((action.replica_id, message))
+
+
+def where(request):
+    attempt = request.runs["synthetic"].attempt
+    return attempt and attempt.member.id
+
+
+def test_only_replicas_that_are_up_are_picked():
+    script = Script("up", "leaving")
+    script.list({"up": pb.STATUS_UP, "leaving": pb.STATUS_DRAINING, "loading": pb.STATUS_STARTING})
+    assert {where(script.ask()) for _ in range(20)} == {"up"}
+
+
+def test_a_join_wakes_a_waiting_request_with_no_tick():
+    script = Script()
+    request = script.ask()
+    script.list({"new": pb.STATUS_UP})
+    script.say("new", wire.Welcome(1, "continue", True, None))
+    assert where(request) == "new"
+
+
+@pytest.mark.parametrize(("statuses", "limit_s"), [({}, 10), ({"loading": pb.STATUS_STARTING}, 600)])
+def test_the_wait_for_a_replica_is_longer_while_one_starts(statuses, limit_s):
+    script = Script()
+    script.list(statuses)
+    request = script.ask()
+    script.wait(limit_s - 0.2)
+    assert not request.has_ended
+    script.wait(0.4)
+    assert isinstance(request.error, Unavailable)
+
+
+def test_companions_follow_their_parent_even_if_they_have_to_wait():
+    script = Script("a", "b", "c", max_concurrency=3)
+    parent = script.ask()
+    companions = [script.ask(parent) for _ in range(3)]
+    assert [where(request) for request in companions] == [where(parent), where(parent), None]
+    assert where(script.ask()) not in (where(parent), None)
+    home, first = script.submits[0]
+    script.say(home, wire.Done(first.attempt, "stop", None))
+    assert where(companions[2]) == home
+
+
+def test_an_empty_snapshot_takes_no_healthy_replica_away():
+    script = Script("a")
+    script.list({})
+    script.wait(90, talking="a")
+    assert where(script.ask()) == "a"
+
+
+def test_silence_stops_new_work_after_1_s_and_moves_the_old_after_2_5_s():
+    script = Script("a", "b")
+    request = script.ask()
+    (silent, submit), other = script.submits[0], "b" if where(request) == "a" else "a"
+    script.say(silent, wire.Output(submit.attempt, [Chunk("0 ")], 1))
+    script.wait(1.1, talking=other)
+    assert {where(script.ask()) for _ in range(10)} == {other}
+    script.wait(1.3, talking=other)
+    assert where(request) == silent
+    script.wait(0.2, talking=other)
+    assert where(request) is None  # The other has yet to show that it has outlived the first.
+    script.say(other, wire.Pong(script.now))
+    assert (where(request), script.submits[-1][1].committed) == (other, [Chunk("0 ")])
+    assert script.submits[-1][1].seed == submit.seed
+
+
+def test_a_replica_that_is_down_stays_listed_for_a_minute():
+    script = Script("a")
+    script.scheduler.link_lost("a", "closed", script.now)
+    script.list({})
+    script.wait(59)
+    assert script.status("a") == "down"
+    script.wait(2)
+    assert script.status("a") is None
+
+
+def test_with_no_queue_a_request_is_taken_only_if_it_can_start():
+    script = Script("a", max_concurrency=1, max_queue=0)
+    assert where(script.ask()) == "a"
+    with pytest.raises(Overloaded, match="max_queue"):
+        script.ask()
+
+
+class Last(LoadBalancer):
+    def pick(self, request, replicas):
+        return max(replicas, key=lambda replica: replica.id)
+
+
+class Broken(LoadBalancer):
+    def pick(self, request, replicas):
+        raise KeyError("oops")
+
+
+def test_a_users_policy_is_obeyed():
+    script = Script("a", "b", lb_policy=f"{__name__}:Last")
+    assert {where(script.ask()) for _ in range(5)} == {"b"}
+
+
+def test_a_policy_that_raises_is_reported_once_and_costs_no_request(caplog):
+    script = Script("a", "b", lb_policy=f"{__name__}:Broken")
+    assert sorted(where(script.ask()) for _ in range(4)) == ["a", "a", "b", "b"]
+    assert caplog.text.count("KeyError: 'oops'") == 1

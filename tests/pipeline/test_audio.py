@@ -1,0 +1,56 @@
+import io
+import wave
+
+import numpy as np
+import pytest
+
+from omni_pipeline import Audio, InvalidRequest, audio
+
+TONE = Audio.from_samples(0.5 * np.sin(2 * np.pi * 440 * np.arange(22_050) / 22_050), 22_050)
+
+
+def pitch(sound):
+    return np.abs(np.fft.rfft(sound.samples)).argmax() / sound.seconds
+
+
+@pytest.mark.parametrize("format", ["wav", "mp3", "opus", "aac", "flac"])
+def test_a_file_written_in_pieces_keeps_its_pitch_and_length(format):
+    encoder = audio.Encoder(format)
+    sound = audio.decode(encoder.write(TONE) + encoder.write(TONE) + encoder.finish(), 16_000, param="file")
+    assert sound.seconds == pytest.approx(2, abs=0.1)
+    assert pitch(sound) == pytest.approx(440, abs=2)
+
+
+def test_raw_pcm_is_16_bits_at_24_khz():
+    assert len(audio.encode(TONE, "pcm")) == 2 * 24_000
+
+
+@pytest.mark.parametrize(("width", "channels", "rate"), [(1, 1, 8000), (2, 2, 44_100), (4, 2, 96_000)])
+def test_any_wav_is_mixed_down_and_resampled(width, channels, rate):
+    samples = np.repeat(audio.resample(TONE, rate).samples, channels) * (2 ** (8 * width - 1) - 1)
+    file = io.BytesIO()
+    with wave.open(file, "wb") as writer:
+        writer.setparams((channels, width, rate, 0, "NONE", ""))
+        writer.writeframes((samples + 128).astype("u1") if width == 1 else samples.astype(f"<i{width}"))
+    assert pitch(audio.decode(file.getvalue(), 16_000, param="file")) == pytest.approx(440, abs=2)
+
+
+@pytest.mark.parametrize(
+    "data", [b"", b"not a sound", audio.encode(None, "wav"), audio.encode(TONE, "wav")[:20]]
+)
+def test_what_holds_no_sound_is_refused(data):
+    with pytest.raises(InvalidRequest, match=r"^upload: "):
+        audio.decode(data, 16_000, param="upload")
+
+
+def test_a_playlist_cannot_read_a_local_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "private.wav").write_bytes(audio.encode(TONE, "wav"))
+    with pytest.raises(InvalidRequest):
+        audio.decode(b"ffconcat version 1.0\nfile private.wav\n", 16_000, param="file")
+
+
+def test_audio_past_the_limit_is_refused(monkeypatch):
+    monkeypatch.setattr(audio, "MAX_INPUT_SECONDS", 0.5)
+    with pytest.raises(InvalidRequest, match="s long"):
+        audio.decode(audio.encode(TONE, "flac"), 16_000, param="file")

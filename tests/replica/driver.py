@@ -1,0 +1,57 @@
+"""Runs a stage through the real Runner, with the test in the place of the head."""
+
+import asyncio
+import functools
+import itertools
+
+from omni_pipeline import Chunk, Prompt, SamplingParams
+from omni_replica.admission import Slot
+from omni_replica.payload import unpack
+from omni_replica.runner import EngineThread, Runner
+from omni_wire import messages as wire
+
+engine_thread = functools.cache(EngineThread)
+
+
+class Attempt:
+    def __init__(self, runner, slot):
+        self.runner, self.slot, self.chunks = runner, slot, []
+        self.ended = asyncio.get_running_loop().create_future()
+
+    def order(self, message):
+        self.runner.order([(self.slot, message)])
+
+    def feed(self, source, text, last=False):
+        self.order(wire.Feed(0, source, [Chunk(text)], last))
+
+    async def ending(self):
+        return await asyncio.wait_for(asyncio.shield(self.ended), 120)
+
+    async def output(self):
+        assert isinstance(await self.ending(), wire.Done), self.ended.result()
+        return unpack(Chunk.join(self.chunks))
+
+
+class Driver:
+    def __init__(self, stage, gives_credit=True):
+        self._runner = Runner(stage, engine_thread(), 1 << 24, self._on_reports)
+        self._gives_credit = gives_credit
+        self._attempts, self._numbers = {}, itertools.count()
+
+    def start(self, prompt="", *, inputs=(), committed=(), seed=0, **params):
+        prompt = Prompt(text=prompt) if isinstance(prompt, str) else prompt
+        slot = Slot(None, next(self._numbers))
+        attempt = self._attempts[slot] = Attempt(self._runner, slot)
+        attempt.order(
+            wire.Submit(0, "test", prompt, SamplingParams(**params), seed, inputs, False, list(committed))
+        )
+        return attempt
+
+    def _on_reports(self):
+        for slot, event, weight in self._runner.take_reports():
+            if weight is None:
+                self._attempts[slot].ended.set_result(event)
+            else:
+                self._attempts[slot].chunks.append(event)
+                if self._gives_credit:
+                    self._attempts[slot].order(wire.Credit(0, weight))

@@ -1,0 +1,65 @@
+"""What a head relies on from every built-in engine."""
+
+import pytest
+
+from omni_pipeline import Chunk, Prompt, audio
+from omni_pipeline.sources import SPOKEN_QUESTION
+from omni_replica.engines.piper import Piper
+from omni_replica.engines.synthetic import Synthetic
+from omni_replica.engines.transformers import Transformers
+from omni_replica.engines.whisper import Whisper
+from omni_replica.payload import pack
+from omni_wire import messages as wire
+from tests.replica.driver import Driver
+from tests.replica.tiny import save_language_model
+
+
+@pytest.fixture(scope="module", params=["synthetic", "transformers", "whisper", "piper"])
+def engine(request, tmp_path_factory):
+    """A stage, a prompt for it, and its parameters."""
+    match request.param:
+        case "synthetic":
+            return Synthetic(), "count", {"max_tokens": 6, "stop": "3 5"}
+        case "transformers":
+            return (
+                Transformers(save_language_model(tmp_path_factory.mktemp("model"))),
+                "go",
+                {"max_tokens": 6},
+            )
+        case "whisper":
+            sound = audio.decode(SPOKEN_QUESTION.read_bytes(), 24_000, param="file")
+            return Whisper("openai/whisper-tiny"), Prompt(audio=sound), {}
+    return Piper("en_US-ljspeech-medium", noise_scale=0, noise_w_scale=0), "One.\n\nTwo! Three", {}
+
+
+async def test_it_resumes_after_any_chunk_with_no_gap_and_no_repeat(engine):
+    stage, prompt, params = engine
+    driver = Driver(stage)
+    whole = driver.start(prompt, **params)
+    expected = await whole.output()
+    assert expected.text
+    for cut in range(1, len(whole.chunks) + 1):
+        resumed = driver.start(prompt, committed=whole.chunks[:cut], **params)
+        assert await resumed.ending() == await whole.ending()
+        assert Chunk.join(whole.chunks[:cut] + resumed.chunks) == expected
+
+
+async def test_it_goes_on_after_a_refusal_and_an_abort(engine):
+    stage, prompt, params = engine
+    driver = Driver(stage)
+    assert (await driver.start(prompt, extra={"made_up": 1}).ending()).param == "extra"
+    aborted = driver.start(prompt, **params)
+    aborted.order(wire.Abort(0))
+    await aborted.ending()
+    assert (await driver.start(prompt, **params).output()).text
+
+
+async def test_synthetic_checks_the_payload_that_it_is_handed():
+    first = Driver(Synthetic(payload_mib=1)).start(max_tokens=2)
+    (array,) = (await first.output()).items
+    assert array.nbytes == 2**20
+    array[1000] = 0
+    for chunks, outcome in [(first.chunks, wire.Done), ([pack(array)[0]], wire.Failed)]:
+        second = Driver(Synthetic()).start(inputs=("first",))
+        second.order(wire.Feed(0, "first", chunks, True))
+        assert isinstance(await second.ending(), outcome)

@@ -1,0 +1,139 @@
+import asyncio
+from collections import Counter
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from omni_pipeline import Message, Prompt, SamplingParams
+from omni_replica.engines.transformers import Transformers
+from omni_replica.engines.transformers.answer import Answer
+from omni_replica.engines.transformers.sampler import sample
+from omni_wire import messages as wire
+from tests.cluster import until
+from tests.replica.driver import Driver
+from tests.replica.tiny import ARCHITECTURES, save_language_model
+
+PROMPTS = ["a", "a much longer prompt than the others", "héllo", "middling one"]
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("auto", id="cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_language_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="module")
+def llama(folder, device):
+    stage = Transformers(folder, device=device, max_model_len=100_000)
+    assert stage.model.device.type == ("cpu" if device == "cpu" else "cuda")
+    return stage
+
+
+def batch_sizes(stage):
+    sizes = []
+    stage.model.register_forward_hook(lambda _, __, output: sizes.append(len(output.logits)))
+    return sizes
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+async def test_requests_that_join_and_leave_a_running_batch_equal_generate(tmp_path, architecture, device):
+    stage = Transformers(save_language_model(tmp_path, architecture), device=device)
+    sizes, driver = batch_sizes(stage), Driver(stage)
+    running = driver.start("first", max_tokens=1000, ignore_eos=True)
+    await until(lambda: running.chunks)
+    attempts = [driver.start(prompt, temperature=0, max_tokens=10 + len(prompt)) for prompt in PROMPTS]
+    outputs = [await attempt.output() for attempt in attempts]
+    running.order(wire.Abort(0))
+    assert (max(sizes) > 2) == (architecture != "lfm2")
+
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path)
+    for prompt, output in zip(PROMPTS, outputs, strict=True):
+        ids = torch.tensor([tokenizer.encode(prompt)], device=stage.model.device)
+        expected = stage.model.generate(ids, do_sample=False, max_new_tokens=10 + len(prompt))[
+            0, ids.shape[1] :
+        ]
+        assert list(output.token_ids) == expected.tolist()
+        assert output.text == tokenizer.decode(expected, skip_special_tokens=True)
+    assert len({output.token_ids[:5] for output in outputs}) == len(PROMPTS)
+
+
+async def test_a_seed_gives_the_same_draws_alone_and_batched(llama):
+    driver, params = Driver(llama), {"temperature": 1.5, "top_p": 0.95, "top_k": 50, "max_tokens": 40}
+    alone = [await driver.start("same", seed=seed, **params).output() for seed in range(4)]
+    sizes = batch_sizes(llama)
+    together = await asyncio.gather(
+        *(driver.start("same", seed=seed, **params).output() for seed in range(4))
+    )
+    assert max(sizes) > 1
+    assert together == alone
+    assert len(set(alone)) == 4
+
+
+@pytest.mark.parametrize("temperature", [0, 1.5])
+async def test_resuming_at_any_token_gives_the_same_text_stop_and_usage(llama, temperature):
+    driver, params = Driver(llama), {"temperature": temperature, "max_tokens": 40, "ignore_eos": True}
+    unstopped = (await driver.start("cut", **params).output()).text
+    whole = driver.start("cut", stop=unstopped[25:29], **params)
+    expected, ending = await whole.output(), await whole.ending()
+    assert (expected.text, ending.finish_reason) == (unstopped[:25], "stop")
+    assert (
+        sum(not chunk.text for chunk in whole.chunks) > 4
+    )  # Held back: half characters, and the stop string.
+    for cut in range(1, len(whole.chunks) + 1):
+        resumed = driver.start("cut", committed=whole.chunks[:cut], stop=unstopped[25:29], **params)
+        assert await resumed.ending() == ending
+        assert resumed.chunks == whole.chunks[cut:]
+
+
+async def test_an_aborted_request_leaves_the_batch(llama):
+    driver = Driver(llama)
+    endless = driver.start("x", max_tokens=90_000, ignore_eos=True)
+    await until(lambda: endless.chunks)
+    endless.order(wire.Abort(0))
+    await endless.ending()
+    sizes = batch_sizes(llama)
+    await driver.start("x", max_tokens=5, ignore_eos=True).output()
+    assert set(sizes) == {1}
+
+
+@pytest.mark.parametrize(
+    ("prompt", "params", "param"),
+    [
+        (Prompt(text=""), {}, "prompt"),
+        (Prompt(token_ids=(999,)), {}, "prompt"),
+        (Prompt(messages=(Message("user", "no template"),)), {}, "messages"),
+        (Prompt(text="x"), {"max_tokens": 100_000}, "max_tokens"),
+        (Prompt(text="x"), {"voice": "alloy"}, "voice"),
+    ],
+)
+async def test_what_the_model_cannot_take_is_the_callers_fault(llama, prompt, params, param):
+    failed = await Driver(llama).start(prompt, **params).ending()
+    assert (failed.callers_fault, failed.param) == (True, param)
+
+
+def test_characters_split_across_tokens_come_out_whole(folder):
+    tokenizer, text = AutoTokenizer.from_pretrained(folder), "é 你好 🌍!"
+    answer = Answer(tokenizer, follows=tokenizer.encode("déjà 你好你好"), max_tokens=99, ends=(), stops=())
+    assert [piece for token in tokenizer.encode(text) if (piece := answer.push(token))] == list(text)
+
+
+@pytest.mark.parametrize(
+    ("params", "shares"),
+    [
+        ({}, [0.5, 0.3, 0.15, 0.05]),
+        ({"temperature": 0.5}, [0.685, 0.247, 0.062, 0.007]),
+        ({"top_k": 2}, [0.625, 0.375, 0, 0]),
+        ({"top_p": 0.9}, [0.526, 0.316, 0.158, 0]),
+        ({"top_p": 0}, [1, 0, 0, 0]),
+    ],
+)
+def test_draws_follow_the_distribution_that_the_parameters_describe(params, shares):
+    logits, order = torch.tensor([0.15, 0.5, 0.05, 0.3]).log(), [1, 3, 0, 2]
+    counts = Counter(int(sample(logits, SamplingParams(**params), 1, position)) for position in range(3000))
+    assert [counts[token] / 3000 for token in order] == pytest.approx(shares, abs=0.025)
+    assert all(counts[token] == 0 for token, share in zip(order, shares, strict=True) if share == 0)
