@@ -48,6 +48,7 @@ proto: install
 
 bench: install
 	$(BIN)/python -m benchmarks.overhead
+	$(BIN)/python -m benchmarks.overload
 
 # Records the versions in .venv. A constraint without torch's local label fits its CPU and CUDA builds.
 pins:

@@ -1,21 +1,14 @@
 """What the serving layer costs: two `synthetic` replicas behind a head, against the featureless sketch."""
 
-import json
-import socket
 import statistics
-import subprocess
-import sys
-import time
-import urllib.request
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import click
-import psutil
 import uvloop
 
 from benchmarks.load import run_load
+from benchmarks.servers import free_port, running, synthetic_fleet
 from omni_head.cli.table import print_table
 
 
@@ -40,24 +33,12 @@ IDLE_S = 10
 @click.option("--seconds", default=3.0, show_default=True, help="For each case, server and round.")
 def main(rounds: int, seconds: float) -> None:
     """Prints medians. The two servers take turns, so that both see the same machine."""
-    ours, sketch, *workers = (_free_port() for _ in range(4))
+    ours, sketch, *workers = (free_port() for _ in range(4))
     with ExitStack() as stack:
-        overrides = json.dumps({"synthetic": {"num_replicas": 2}})
-        serve = (
-            "serve",
-            "synthetic",
-            "--port",
-            ours,
-            "--coordinator-port",
-            0,
-            "--stage-overrides",
-            overrides,
-        )
-        head = stack.enter_context(_running("omni_head", *serve, "--log-level", "warning"))
         for port in workers:
-            stack.enter_context(_running("benchmarks.sketch", "worker", port))
-        stack.enter_context(_running("benchmarks.sketch", "front", sketch, *workers))
-        _wait_until_up(ours, sketch)
+            stack.enter_context(running("benchmarks.sketch", "worker", port))
+        stack.enter_context(running("benchmarks.sketch", "front", sketch, *workers))
+        head = stack.enter_context(synthetic_fleet(ours))  # By far the slower to start.
 
         rows = []
         for case in CASES:
@@ -79,31 +60,6 @@ def main(rounds: int, seconds: float) -> None:
 def _measure(port: int, case: Case, seconds: float) -> float:
     load = run_load(port, clients=case.clients, tokens=case.tokens, stream=case.stream, seconds=seconds)
     return float(getattr(uvloop.run(load), case.figure))
-
-
-@contextmanager
-def _running(module: str, *arguments: object) -> Iterator[psutil.Process]:
-    with subprocess.Popen([sys.executable, "-m", module, *map(str, arguments)]) as process:
-        try:
-            yield psutil.Process(process.pid)
-        finally:
-            process.terminate()
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
-
-
-def _wait_until_up(ours: int, sketch: int) -> None:
-    for _ in range(600):
-        with suppress(OSError), socket.create_connection(("127.0.0.1", sketch)):
-            with urllib.request.urlopen(f"http://127.0.0.1:{ours}/admin/replicas") as response:
-                statuses = [replica["status"] for replica in json.load(response)["replicas"]]
-            if statuses == ["up", "up"]:
-                return
-        time.sleep(0.1)
-    raise TimeoutError("the servers did not start")
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ class Link:
         self.read()
 
     def read(self) -> None:
-        while self.socket.get(zmq.EVENTS) & 1:
+        while int(self.socket.get(zmq.EVENTS)) & 1:
             for message in msgspec.msgpack.decode(self.socket.recv()):
                 self.on_message(*message)
 

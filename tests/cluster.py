@@ -16,7 +16,6 @@ import urllib.request
 from pathlib import Path
 
 import aiohttp
-import openai
 import psutil
 import yaml
 
@@ -124,6 +123,8 @@ class Head:
         self.model = None
 
     def client(self):
+        import openai  # Here, so that the GPU tests run without it.
+
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=3 * PATIENCE_S)
 
     def call(self, path, body=None, method=None):
