@@ -154,7 +154,7 @@ class Head:
     def requests(self):
         return self.call("/admin/requests")[1]["requests"]
 
-    def stream(self, max_tokens=16, prompt="hello", **body):
+    def stream(self, max_tokens=None, prompt="hello", **body):
         return Stream(self, prompt, max_tokens, **body)
 
     async def flowing(self, count, max_tokens, **body):

@@ -15,6 +15,8 @@ from omni_replica import Stage
 class Unresumable(Stage):
     """Counts, and declares no recovery."""
 
+    honours = ("max_tokens",)
+
     def __init__(self, pause_s: float = 0.01, width: int = 0):
         self.pause_s, self.padding = pause_s, " " * width
 
@@ -37,6 +39,7 @@ class Revised(Replayed):
 class Fickle(Stage):
     """Promises to repeat itself, and does not."""
 
+    honours = ("max_tokens",)
     recovery = "replay"
 
     async def run(self, request):
@@ -48,8 +51,31 @@ class Fickle(Stage):
 class HoldsTheGil(Stage):
     def run(self, request):
         yield "before "
-        ctypes.PyDLL(None).sleep(2)  # Unlike CDLL, PyDLL does not let go of the GIL.
+        ctypes.PyDLL(None).sleep(int(request.text))  # Unlike CDLL, PyDLL does not let go of the GIL.
         yield "after"
+
+
+class CrashesLate(Stage):
+    """Answers "poison" for a while before it ends the process, and anything else slowly and all at once."""
+
+    async def run(self, request):
+        if request.text == "poison":
+            for _ in range(30):
+                await asyncio.sleep(0.01)
+                yield "so far so good "
+            os._exit(70)
+        await asyncio.sleep(0.5)
+        yield "fine"
+
+
+class ReturnsADict(Stage):
+    def run(self, request):
+        return {"text": "not what a text stage should emit"}
+
+
+class PassesOn(Stage):
+    def run(self, request):
+        return request.text
 
 
 class BrokenWhileFileExists(Stage):

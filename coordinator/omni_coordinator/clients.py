@@ -113,6 +113,8 @@ async def _stay_connected(
             # gRPC also raises this for a call that it has cancelled itself, when a write meets a dead server.
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
+        except Exception:
+            log.exception("what coordinator %s said could not be handled", address)
         if complaints.get(address) != problem:
             log.warning("coordinator %s %s; still trying", address, problem)
             complaints[address] = problem

@@ -63,13 +63,7 @@ async def deploy(pipeline: Pipeline, settings: Settings) -> AsyncIterator[Deploy
         head = Head(pipeline, coordinators)
         launcher = None
         if settings.worker_backend == "process":
-
-            def on_starting(stage: str, change: int) -> None:
-                head.scheduler.pools[stage].asked_for += change
-
-            launcher = LocalLauncher(
-                pipeline, coordinators, settings.init_timeout, settings.log_level, on_starting
-            )
+            launcher = LocalLauncher(head, coordinators, settings.init_timeout, settings.log_level)
             stack.push_async_callback(launcher.stop)  # After the head, which would otherwise mourn each one.
         await stack.enter_async_context(head.running())
         yield Deployment(head, coordinators, launcher)

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import time
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ import msgspec
 from omni_head.core.member import Member
 from omni_head.core.request import Job
 from omni_head.deployment import Deployment
-from omni_pipeline import OmniError
+from omni_pipeline import Chunk, OmniError, SamplingParams
 from omni_pipeline.errors import TimedOut
 from omni_pipeline.spec import Pipeline
 
@@ -62,10 +63,7 @@ class Drill:
         self._head = deployment.head
         self._clients = clients
         self._patience_s = patience_s
-        seeded = {
-            step.stage.name: msgspec.structs.replace(step.stage.default_sampling_params, seed=0)
-            for step in job.route
-        }
+        seeded = {step.stage.name: SamplingParams(seed=0) for step in job.route}
         self._job = msgspec.structs.replace(job, params=seeded)
         self._expected: dict[str, str] = {}
 
@@ -135,7 +133,6 @@ class Drill:
                 return
 
     async def _ask(self, result: Round) -> dict[str, str]:
-        """The text of each output. For speech that is its transcript, since a voice may add noise."""
         texts: dict[str, str] = {}
         heard_at = time.monotonic()
         with self._head.submit(self._job) as reply:
@@ -143,8 +140,14 @@ class Drill:
                 result.pause_s = max(result.pause_s, time.monotonic() - heard_at)
                 heard_at = time.monotonic()
                 for step, chunks in deliveries:
-                    texts[step.stage.name] = texts.get(step.stage.name, "") + "".join(c.text for c in chunks)
+                    texts[step.stage.name] = texts.get(step.stage.name, "") + "".join(map(_essence, chunks))
         return texts
+
+
+def _essence(chunk: Chunk) -> str:
+    """What must be the same every time. A voice may add noise, so a transcript stands for its sound."""
+    opaque = [*chunk.items, *([chunk.audio.pcm] if chunk.audio and not chunk.text else [])]
+    return chunk.text + "".join(f"{zlib.crc32(data):08x}" for data in opaque)
 
 
 def _answering(member: Member) -> int:

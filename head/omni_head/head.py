@@ -8,14 +8,14 @@ from random import Random
 from typing import Self
 
 from omni_coordinator import clients
-from omni_head.core.fleet import Dial, Send
+from omni_head.core.fleet import Dial, Knock, Send
 from omni_head.core.request import Delivery, Job, Request
 from omni_head.core.scheduler import Scheduler
 from omni_pipeline import Chunk
-from omni_pipeline.errors import Aborted, NotFound, StageFailed, Unavailable
+from omni_pipeline.errors import NotFound, Unavailable
 from omni_pipeline.spec import Modality, Pipeline
 from omni_proto.v1.coordinator_pb2 import Snapshot
-from omni_wire.link import Dialer, new_context
+from omni_wire.link import Dialer, answers_a_knock, new_context
 
 
 class Reply:
@@ -48,16 +48,7 @@ class Reply:
             await self._head.news_of(self.request)
         if self.request.error:
             raise self.request.error
-        return {
-            run.step.output: join_output(run.log) for run in self.request.runs.values() if run.step.output
-        }
-
-
-def join_output(chunks: Sequence[Chunk]) -> Chunk:
-    try:
-        return Chunk.join(chunks)
-    except ValueError as error:
-        raise StageFailed(str(error)) from None
+        return {run.step.output: Chunk.join(run.log) for run in self.request.runs.values() if run.step.output}
 
 
 class Head:
@@ -69,6 +60,7 @@ class Head:
         self._loop = asyncio.get_running_loop()
         self._context = new_context()
         self._links: dict[str, Dialer] = {}
+        self._knocks: dict[str, asyncio.Task[None]] = {}
         self._waiters: dict[Request, asyncio.Future[None]] = {}
         self._flush_is_due = False
         self._conditions: dict[asyncio.Future[None], Callable[[], bool]] = {}
@@ -98,8 +90,8 @@ class Head:
     def release(self, request: Request) -> None:
         self._waiters.pop(request, None)
         if not request.has_ended:
-            self.scheduler.end(request, Aborted("the request was aborted"), self._loop.time())
             self._flush_soon()
+        self.scheduler.release(request, self._loop.time())
         request.runs.clear()  # They point back at it, which would leave their logs to the cycle collector.
 
     async def until(self, condition: Callable[[], bool]) -> None:
@@ -141,8 +133,9 @@ class Head:
             self.is_draining = True
             self.fail_requests()
             self._timer.cancel()
-            watching.cancel()
-            await asyncio.wait([watching])
+            for task in (tasks := [watching, *self._knocks.values()]):
+                task.cancel()
+            await asyncio.wait(tasks)
             self._flush()
             for link in self._links.values():
                 link.close()
@@ -179,6 +172,9 @@ class Head:
                     self._on_lost(action.replica_id, "it has stopped reading")
             elif isinstance(action, Dial):
                 self._dial(*action)
+            elif isinstance(action, Knock):
+                if action.replica_id not in self._knocks:
+                    self._knocks[action.replica_id] = asyncio.create_task(self._knock(*action))
             elif link := self._links.pop(action.replica_id, None):
                 link.close()
         for request in self.scheduler.take_woken():
@@ -187,6 +183,14 @@ class Head:
         for met, condition in self._conditions.items():
             if not met.done() and condition():
                 met.set_result(None)
+
+    async def _knock(self, replica_id: str, address: str) -> None:
+        knocked_at = self._loop.time()
+        try:
+            if await answers_a_knock(address, self.pipeline.evict_after_s):
+                self.scheduler.knock_answered(replica_id, knocked_at)
+        finally:
+            del self._knocks[replica_id]
 
     def _dial(self, replica_id: str, address: str) -> None:
         on_lost = partial(self._on_lost, replica_id, f"the connection to {address} is closed")

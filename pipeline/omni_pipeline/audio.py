@@ -2,10 +2,13 @@
 
 import io
 import wave
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from fractions import Fraction
 
 import av
+import av.container
+import av.filter
 import numpy as np
 
 from omni_pipeline.chunk import SAMPLE_BYTES, Audio
@@ -35,7 +38,7 @@ def decode(data: bytes, sample_rate: int, *, param: str) -> Audio:
         with av.open(io.BytesIO(data), "r", options={"format_whitelist": _INPUT_CONTAINERS}) as container:
             if not container.streams.audio:
                 raise InvalidRequest(f"{param}: the file has no audio track", param=param)
-            for frame in container.decode(audio=0):
+            for frame in _frames(container):
                 pcm += _bytes(resampler.resample(frame))
                 if len(pcm) > MAX_INPUT_SECONDS * sample_rate * SAMPLE_BYTES:
                     raise InvalidRequest(
@@ -50,6 +53,29 @@ def decode(data: bytes, sample_rate: int, *, param: str) -> Audio:
     if not pcm:
         raise InvalidRequest(f"{param}: the audio file holds no samples", param=param)
     return Audio(bytes(pcm), sample_rate)
+
+
+def _frames(container: av.container.InputContainer) -> Iterator[av.AudioFrame]:
+    for packet in container.demux(container.streams.audio[0]):
+        with suppress(av.InvalidDataError):  # Tags and padding inside an MP3, which players skip too.
+            yield from packet.decode()
+
+
+def change_speed(audio: Audio, speed: float) -> Audio:
+    """Keeps the pitch. `speed` is from 0.25 to 4."""
+    if speed == 1:
+        return audio
+    graph = av.filter.Graph()
+    source = graph.add_abuffer(sample_rate=audio.sample_rate, format="flt", layout="mono")
+    halves = [graph.add("atempo", str(speed**0.5)) for _ in range(2)]  # One covers only 0.5 to 2 well.
+    graph.link_nodes(source, *halves, graph.add("abuffersink")).configure()
+    graph.push(_frame(audio))
+    graph.push(None)
+    frames = []
+    with suppress(av.EOFError):
+        while isinstance(frame := graph.pull(), av.AudioFrame):
+            frames.append(frame)
+    return Audio(_bytes(frames), audio.sample_rate)
 
 
 def resample(audio: Audio, sample_rate: int) -> Audio:

@@ -29,11 +29,15 @@ def option(flag: str, *names: str, **settings: Any) -> Callable[[Command], Comma
     return click.option(flag, *names, envvar=variable, show_envvar=True, show_default=True, **settings)
 
 
+def is_address(text: str) -> bool:
+    host, _, port = text.rpartition(":")
+    return bool(host) and "/" not in host and port.isdecimal() and 0 < int(port) < 65536
+
+
 def split_addresses(context: click.Context, parameter: click.Parameter, value: str | None) -> list[str]:
     addresses = [address.strip() for address in value.split(",")] if value is not None else []
     for address in addresses:
-        host, _, port = address.rpartition(":")
-        if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
+        if not is_address(address):
             raise click.BadParameter(f'expected HOST:PORT, got "{address}"')
     return addresses
 

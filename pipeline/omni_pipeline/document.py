@@ -12,17 +12,19 @@ MAX_KEYS = 100_000
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML 1.2's scalars, where 1.1's surprise: `1e-3` is a number, and `language: no` is Norwegian."""
+    """YAML 1.2's scalars, where 1.1's surprise: `1e-3` is a number, `010` is ten, `no` is Norwegian."""
 
 
 _Loader.yaml_implicit_resolvers = {
-    first: [(tag, rule) for tag, rule in resolvers if not tag.endswith((":bool", ":timestamp"))]
+    first: [(tag, rule) for tag, rule in resolvers if not tag.endswith((":bool", ":int", ":timestamp"))]
     for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
 }
 _Loader.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile(r"(?i)(true|false)$"), list("tTfF"))
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
 )
+_Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"[-+]?\d[\d_]*$"), list("-+0123456789"))
+_Loader.add_constructor("tag:yaml.org,2002:int", lambda loader, node: int(node.value))
 
 
 def read_yaml(content: bytes, name: str) -> tuple[Any, dict[KeyPath, str]]:
@@ -38,11 +40,14 @@ def read_yaml(content: bytes, name: str) -> tuple[Any, dict[KeyPath, str]]:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         line = mark.line + 1 if mark else 1
+        problem = ", ".join(filter(None, (error.context, error.problem)))
         hint = " (indent with spaces, not tabs)" if "'\\t'" in str(error.problem) else ""
-        raise PipelineError(f"{name}:{line}: not valid YAML: {error.problem}{hint}") from None
+        raise PipelineError(f"{name}:{line}: not valid YAML: {problem}{hint}") from None
     except yaml.reader.ReaderError as error:
         line = content.count(b"\n", 0, error.position) + 1
         raise PipelineError(f"{name}:{line}: not UTF-8 text ({error.reason}); save it as UTF-8") from None
+    except ValueError as error:
+        raise PipelineError(f"{name}: not valid YAML: {error}") from None
     except RecursionError:
         raise PipelineError(f"{name}: nested too deeply, or an alias contains itself") from None
 

@@ -3,6 +3,7 @@
 import graphlib
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,7 +26,7 @@ _DEVICE = re.compile(r"\d+|(GPU|MIG)-[\w/-]+")
 def load_pipeline(source: str, overrides: Mapping[str, Any] | None = None) -> Pipeline:
     """Loads no model. Raises a PipelineError that names the place of the first fault."""
     data, places, folder = read_source(source)
-    origin = Origin(source, dict(overrides or {}), folder, places)
+    origin = Origin(source, dict(overrides or {}), str(folder), places)
     top = check_fields(
         data, _TOP_KEYS, lambda key, problem: PipelineError(f"{origin.place(*key)}: {problem}")
     )
@@ -49,17 +50,28 @@ def load_pipeline(source: str, overrides: Mapping[str, Any] | None = None) -> Pi
     _check_graph(pipeline)
     for stage in stages:
         _check_stage(pipeline, stage)
+    try:
+        msgspec.msgpack.encode(pipeline)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise PipelineError(f"{source}: a value cannot be sent to replicas: {error}") from None
     return pipeline
 
 
 def parse_overrides(text: str | None) -> dict[str, Any]:
     try:
-        overrides = json.loads(text or "{}")
+        overrides = json.loads(text or "{}", object_pairs_hook=_without_duplicates)
     except ValueError as error:
         raise PipelineError(f"{OVERRIDES}: not valid JSON: {error}") from None
     if not isinstance(overrides, dict):
         raise PipelineError(f'{OVERRIDES}: expected {{"stage": {{"key": value}}}}, got {text}')
     return overrides
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f'key "{key}" is set twice')
+    return dict(pairs)
 
 
 def _apply_overrides(entries: list[Any], origin: Origin) -> None:

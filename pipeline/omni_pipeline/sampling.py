@@ -16,6 +16,12 @@ Speed = Annotated[float, Meta(ge=0.25, le=4)]
 _StopString = Annotated[str, Meta(min_length=1, max_length=256)]
 Stop = _StopString | Annotated[tuple[_StopString, ...], Meta(max_length=16)]
 
+# OpenAI's clients must name a voice, and know only these. Each means a stage's own default.
+DEFAULT_VOICE_NAMES = (
+    *("default", "alloy", "ash", "ballad", "cedar", "coral", "echo"),
+    *("fable", "marin", "nova", "onyx", "sage", "shimmer", "verse"),
+)
+
 
 class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A field left at None falls to the stage's `default_sampling_params`, and then to its engine."""

@@ -55,4 +55,11 @@ def _engine_for(model: str) -> str:
         from huggingface_hub import hf_hub_download
 
         config = Path(hf_hub_download(model, "config.json"))
-    return "whisper" if json.loads(config.read_bytes()).get("model_type") == "whisper" else "transformers"
+    match json.loads(config.read_bytes()):
+        case {"model_type": "whisper"}:
+            return "whisper"
+        case {"is_encoder_decoder": True}:
+            raise PipelineError(
+                f"{model}: no built-in engine runs an encoder-decoder model, other than Whisper"
+            )
+    return "transformers"

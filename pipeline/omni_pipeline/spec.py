@@ -1,6 +1,5 @@
 """A pipeline, as its file describes it. docs/pipeline-file.md explains each key."""
 
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -59,9 +58,11 @@ class PipelineSpec(msgspec.Struct, frozen=True, kw_only=True):
     name: Annotated[str, Meta(min_length=1)]
     stages: tuple[StageSpec, ...]
     max_requests: PositiveCount = 20_000
+    max_held_mib: Annotated[float, Meta(gt=0)] = 2048
     request_timeout_s: Seconds = 3600
     suspect_after_s: Annotated[float, Meta(ge=0.05, le=3600)] = 1
     evict_after_s: Annotated[float, Meta(ge=0.05, le=3600)] = 2.5
+    hung_after_s: Seconds = 15
 
 
 # Set at the top of the file, these keys are every stage's default.
@@ -82,7 +83,7 @@ class Origin(msgspec.Struct, frozen=True):
 
     source: str
     overrides: dict[str, Any]
-    folder: Path
+    folder: str
     places: dict[KeyPath, str]
 
     def place(self, *path: str | int) -> str:

@@ -41,7 +41,7 @@ class Slot:
 
 Order = tuple[Slot, wire.Submit | wire.Feed | wire.Credit | wire.Abort]
 Report = tuple[Slot, Chunk, int] | tuple[Slot, wire.Done | wire.Failed, None]
-"""A chunk and its weight, or the ending that the runner reports exactly once for each slot."""
+"""A chunk and its weight, or the ending that comes once for each slot. No weight means mere progress."""
 
 
 class Admission:
@@ -108,8 +108,9 @@ class Admission:
                 if (output := peer.unsent.get(slot.attempt)) is None:
                     output = peer.unsent[slot.attempt] = wire.Output(slot.attempt, [], 0)
                     self._send(peer, output)
-                output.chunks.append(event)  # type: ignore[arg-type]
-                output.weight += weight
+                if weight:
+                    output.chunks.append(event)  # type: ignore[arg-type]
+                    output.weight += weight
 
     def head_lost(self, name: bytes, now: float) -> None:
         if peer := self.peers.get(name):

@@ -4,7 +4,9 @@ import asyncio
 from contextlib import aclosing, suppress
 from typing import Any
 
+from omni_pipeline.errors import PipelineError, StageFailed
 from omni_replica.calling import Outputs, as_generator
+from omni_replica.payload import pack
 from omni_replica.request import Request
 from omni_replica.stage import Stage
 
@@ -15,8 +17,9 @@ class _Member:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.arrived_at = asyncio.get_running_loop().time()
-        # One slow reader must not hold up the batch, so this is bounded only by the batch's output.
+        # One slow reader must not hold up the batch, so its backlog is bounded by weight and not by credit.
         self.outputs: asyncio.Queue[Any] = asyncio.Queue()
+        self.backlog = 0
         self.has_left = False
         self.released = asyncio.Event()
 
@@ -24,8 +27,16 @@ class _Member:
 class Batcher:
     """Runs one batch at a time. The replica's slots bound how many requests wait here."""
 
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: Stage, max_output_bytes: float) -> None:
+        size, wait_ms = stage.max_batch_size, stage.max_batch_wait_ms
+        if not (isinstance(size, int) and size >= 1 and isinstance(wait_ms, int | float) and wait_ms >= 0):
+            raise PipelineError(
+                "max_batch_size must be a whole number from 1, and max_batch_wait_ms a number"
+            )
+        if stage.streams_input:
+            raise PipelineError("a stage with run_batch cannot have streams_input")
         self._stage = stage
+        self._max_output_bytes = max_output_bytes
         self._run_batch = as_generator(stage.run_batch)
         self._waiting: list[_Member] = []
         self._full = asyncio.Event()
@@ -48,7 +59,7 @@ class Batcher:
             if member in self._waiting:
                 self._waiting.remove(member)
             elif request.aborted:
-                await member.released.wait()  # It keeps its slot while the stage still works on it.
+                await member.released.wait()  # It keeps its slot to the end of the batch's current step.
 
     async def _work(self) -> None:
         size = self._stage.max_batch_size
@@ -70,7 +81,7 @@ class Batcher:
             if not all(member.has_left for member in batch):
                 async with aclosing(self._run_batch([member.request for member in batch])) as steps:
                     async for outputs in steps:
-                        _share_out(outputs, batch)
+                        self._share_out(outputs, batch)
                         answered = True
                         if all(member.has_left for member in batch):
                             break
@@ -84,10 +95,19 @@ class Batcher:
             member.outputs.put_nowait(ending)
             member.released.set()
 
-
-def _share_out(outputs: Any, batch: list[_Member]) -> None:
-    if isinstance(outputs, str) or not hasattr(outputs, "__len__") or len(outputs) != len(batch):
-        raise TypeError(f"run_batch must give a list with one entry for each of its {len(batch)} requests")
-    for member, output in zip(batch, outputs, strict=True):
-        if not member.has_left:
-            member.outputs.put_nowait(output)
+    def _share_out(self, outputs: Any, batch: list[_Member]) -> None:
+        if isinstance(outputs, str | dict) or not hasattr(outputs, "__len__") or len(outputs) != len(batch):
+            raise TypeError(
+                f"run_batch must give a list with one entry for each of its {len(batch)} requests"
+            )
+        for member, output in zip(batch, outputs, strict=True):
+            if not (member.has_left or member.outputs.empty()):
+                with suppress(Exception):  # The runner reports an output that cannot be packed.
+                    member.backlog += pack(output)[1]
+                if member.backlog > self._max_output_bytes:
+                    member.outputs.put_nowait(StageFailed("its output is more than max_output_mib"))
+                    member.has_left = True
+            if member.has_left:
+                member.released.set()
+            elif output is not None:
+                member.outputs.put_nowait(output)

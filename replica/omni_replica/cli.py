@@ -57,13 +57,13 @@ def main(
     launcher_fd: int | None,
 ) -> None:
     """Serve one stage of PIPELINE, a file, a bundled name or a model, to any number of heads."""
-    pipeline = load_pipeline(source, parse_overrides(stage_overrides))
+    supervisor = None if launcher_fd is None else Supervisor(launcher_fd)
+    pipeline = supervisor.pipeline if supervisor else load_pipeline(source, parse_overrides(stage_overrides))
     spec = pipeline.stage(stage)
     replica_id = f"{spec.name}-{secrets.token_hex(4)}"
     command.start_logging(replica_id, log_level)
 
     async def serve() -> None:
-        supervisor = None if launcher_fd is None else Supervisor(launcher_fd)
         replica = Replica(replica_id, pipeline, spec, coordinators, (host, port), advertise)
         await _serve(replica, pipeline, spec, supervisor)
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from omni_pipeline import SamplingParams
 from omni_pipeline.catalog import named_engines
 from omni_pipeline.errors import PipelineError, unknown
 from omni_pipeline.fields import check_fields
@@ -23,10 +24,13 @@ from omni_replica.stage import Stage
 def find_stage(pipeline: Pipeline, spec: StageSpec) -> Callable[[], Stage]:
     """Returns what loads the stage. Raises a PipelineError that points into the pipeline file."""
     try:
-        stage_class = _import_class(spec.engine, pipeline.origin.folder)
+        stage_class = _import_class(spec.engine, Path(pipeline.origin.folder))
     except Exception as error:
         problem = str(error) if isinstance(error, PipelineError) else f"{type(error).__name__}: {error}"
         raise pipeline.error(spec, ("engine",), f'engine "{spec.engine}": {problem}') from error
+    for name in spec.default_sampling_params.given().keys() - {*stage_class.honours, "seed"}:
+        problem = f'default_sampling_params: engine "{spec.engine}" does not honour "{name}"'
+        raise pipeline.error(spec, ("default_sampling_params", name), problem)
     return partial(stage_class, **_arguments(stage_class, pipeline, spec))
 
 
@@ -43,6 +47,8 @@ def _import_class(engine: str, folder: Path) -> type[Stage]:
         raise PipelineError("it must define run or run_batch, and not both")
     if stage_class.recovery not in typing.get_args(Recovery):
         raise PipelineError(unknown("recovery", stage_class.recovery, typing.get_args(Recovery)))
+    for parameter in set(stage_class.honours) - set(SamplingParams.__struct_fields__):
+        raise PipelineError(f"honours: {unknown('parameter', parameter, SamplingParams.__struct_fields__)}")
     return typing.cast(type[Stage], stage_class)
 
 
@@ -73,7 +79,12 @@ def _arguments(stage_class: type[Stage], pipeline: Pipeline, spec: StageSpec) ->
     }
     arguments = check_fields(spec.engine_args, types, complain)
 
-    for key, value in (("model", _locate(spec.model, pipeline.origin.folder)), ("revision", spec.revision)):
+    for key, value in (
+        ("model", _locate(spec.model, Path(pipeline.origin.folder))),
+        ("revision", spec.revision),
+    ):
+        if key in arguments:
+            raise complain((key,), f'"{key}" is a key of the stage itself; move it out of engine_args')
         if value is not None and (key in types or takes_any):
             arguments[key] = value
     for name in (p.name for p in named if p.default is p.empty and p.name not in arguments):

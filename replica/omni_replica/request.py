@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from omni_pipeline import Audio, Chunk, Message, Prompt, SamplingParams
-from omni_pipeline.errors import Aborted, unknown
+from omni_pipeline.errors import Aborted, InvalidRequest, unknown
 from omni_pipeline.sampling import NO_PARAMS
 from omni_pipeline.spec import FinishReason
 from omni_replica.payload import unpack
@@ -115,6 +115,8 @@ class Request:
         self.prompt = prompt
         """What the caller sent. Only a stage that the request enters at gets its audio."""
         self.params = params
+        self.asked: tuple[str, ...] = ()
+        """The names of the `params` that the caller set. The rest are the pipeline's defaults."""
         self.seed = seed
         """The caller's seed, or else a random one. It is the same for every attempt."""
         self.committed = committed
@@ -178,6 +180,8 @@ class Request:
 
     def _whole_input(self) -> Chunk:
         if not self.sources:
+            if self.prompt.token_ids:
+                raise InvalidRequest("the prompt must be text, not token ids", param="prompt")
             return Chunk(text=self.prompt.latest_text, audio=self.prompt.audio)
         return Chunk.join(list(self.inputs.values()))
 
@@ -192,7 +196,8 @@ class FedRequest(Request):
         self._loop = asyncio.get_running_loop()
 
     def feed(self, source: str, chunks: Sequence[Chunk], last: bool) -> None:
-        self._inboxes[source].put(chunks, last)
+        if inbox := self._inboxes.get(source):
+            inbox.put(chunks, last)
 
     async def gather(self) -> None:
         self._inputs = {

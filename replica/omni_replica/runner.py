@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 import uvloop
 
-from omni_pipeline import Chunk, InvalidRequest, OmniError
+from omni_pipeline import Audio, Chunk, InvalidRequest, OmniError
+from omni_pipeline.chunk import SAMPLE_BYTES
 from omni_pipeline.errors import StageFailed
 from omni_replica.admission import Order, Report, Slot
 from omni_replica.batching import Batcher
@@ -59,13 +60,15 @@ class Runner:
     """Made and called on the I/O loop. Methods with an underscore run on the engine's."""
 
     def __init__(
-        self, stage: Stage, engine: EngineThread, max_chunk_bytes: float, on_reports: Callable[[], None]
+        self, stage: Stage, engine: EngineThread, max_output_bytes: float, on_reports: Callable[[], None]
     ) -> None:
         self._stage = stage
         self._engine = engine
-        self._max_chunk_bytes = max_chunk_bytes
+        self._max_output_bytes = max_output_bytes
         batched = type(stage).run_batch is not Stage.run_batch
-        self._run: Callable[..., Outputs] = Batcher(stage).run if batched else as_generator(stage.run)
+        self._run: Callable[..., Outputs] = (
+            Batcher(stage, max_output_bytes).run if batched else as_generator(stage.run)
+        )
         self._jobs: dict[Slot, _Job] = {}
         self._io_loop = asyncio.get_running_loop()
         self._on_reports = on_reports
@@ -105,6 +108,7 @@ class Runner:
 
     def _start(self, slot: Slot, submit: wire.Submit) -> None:
         request = FedRequest(submit.prompt, submit.params, id=submit.request_id, seed=submit.seed)
+        request.asked = submit.asked
         if submit.inputs:
             request.expect(submit.inputs, submit.spoken)
         job = self._jobs[slot] = _Job(slot, request)
@@ -134,10 +138,6 @@ class Runner:
     async def _produce(self, job: _Job, submit: wire.Submit) -> int:
         """Returns how many tokens the request has emitted, in all of its attempts."""
         stage, request = self._stage, job.request
-        if stage.honours is not None:
-            for name in request.params.given():
-                if name != "seed" and name not in stage.honours:
-                    raise InvalidRequest(f'"{name}" is not supported', param=name)
         repeated, tokens = None, 0
         if submit.committed:
             committed = Chunk.join(submit.committed)
@@ -146,6 +146,7 @@ class Runner:
         if submit.inputs and not stage.streams_input:
             await request.gather()
 
+        sample_rate = request.committed.audio.sample_rate if request.committed.audio else None
         outputs = self._run(request)
         try:
             async for output in outputs:
@@ -154,9 +155,12 @@ class Runner:
                 if output is None:
                     continue
                 chunk, weight = pack(output)
-                if weight > self._max_chunk_bytes:
+                if weight > self._max_output_bytes:
                     raise StageFailed(f"a chunk of {weight / 2**20:.1f} MiB is more than max_output_mib")
+                if chunk.audio:
+                    sample_rate = _check_audio(chunk.audio, sample_rate)
                 if repeated and not (chunk := repeated.strip(chunk)):
+                    self._report((job.slot, chunk, 0))
                     continue
                 while job.credit <= 0:
                     job.unblocked = self._engine.loop.create_future()
@@ -175,6 +179,14 @@ class Runner:
         if not self._announced:
             self._announced = True
             self._io_loop.call_soon_threadsafe(self._on_reports)
+
+
+def _check_audio(audio: Audio, earlier_rate: int | None) -> int:
+    if len(audio.pcm) % SAMPLE_BYTES:
+        raise StageFailed("its audio is not float32 samples; make it with Audio.from_samples")
+    if earlier_rate not in (None, audio.sample_rate):
+        raise StageFailed(f"its sample rate changed from {earlier_rate} to {audio.sample_rate}")
+    return audio.sample_rate
 
 
 def _done(attempt: int, request: FedRequest, tokens: int) -> wire.Done:

@@ -8,7 +8,7 @@ import socket
 from collections.abc import Callable, Sequence
 
 from omni_coordinator.clients import Registration
-from omni_pipeline.command import join_address
+from omni_pipeline.command import is_address, join_address
 from omni_pipeline.errors import PipelineError
 from omni_pipeline.spec import Pipeline, StageSpec
 from omni_proto.v1 import coordinator_pb2 as pb
@@ -55,6 +55,7 @@ class Replica:
         self._registration = Registration(record, on_drain=self.drain)
         self._registering = asyncio.create_task(self._registration.run(coordinators))
         self._serving: _Serving | None = None
+        self._was_signalled = False
         self._left = asyncio.Event()
 
     @property
@@ -67,6 +68,7 @@ class Replica:
             self._spec.max_concurrency,
             stage.recovery,
             bool(stage.streams_input),
+            tuple(stage.honours),
             None if stage.revision is None else str(stage.revision),
         )
         admission = Admission(
@@ -83,8 +85,9 @@ class Replica:
 
     def on_signal(self, number: signal.Signals) -> None:
         """SIGTERM drains. Ctrl-C, or a second SIGTERM, hands the running requests over at once."""
-        if self._serving and (number is signal.SIGINT or self._serving.admission.phase != "up"):
+        if self._serving and (number is signal.SIGINT or self._was_signalled):
             self._serving.admission.hand_over(self._loop.time())
+        self._was_signalled = True
         self.drain()
 
     def drain(self) -> None:
@@ -191,4 +194,6 @@ def advertised_address(advertise: str | None, host: str, port: int) -> str:
     if advertise is None:
         return join_address(socket.gethostname() if host in ("0.0.0.0", "::") else host, port)
     has_port = advertise.count(":") == 1 or "]:" in advertise
+    if has_port and not is_address(advertise):
+        raise PipelineError(f'--advertise: expected HOST or HOST:PORT, got "{advertise}"')
     return advertise if has_port else join_address(advertise.strip("[]"), port)

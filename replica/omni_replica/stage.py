@@ -28,8 +28,8 @@ class Stage:
     streams_input = False
     """Start on the first chunk from an earlier stage, and read the rest from `request.stream()`."""
 
-    honours: Collection[str] | None = None
-    """The sampling parameters that the stage obeys. If this is set, a request with others is refused."""
+    honours: Collection[str] = ()
+    """The sampling parameters that the stage obeys. One that no stage obeys is refused."""
 
     max_batch_size = 8
     max_batch_wait_ms = 5.0
@@ -45,7 +45,10 @@ class Stage:
         raise NotImplementedError
 
     def run_batch(self, requests: list[Request]) -> Any:
-        """Returns or yields lists with an entry per request: its output, None, or an exception to fail it."""
+        """Returns or yields lists with an entry per request: its output, None, or an exception to fail it.
+
+        If it raises before any output, each request is run again alone. Later, the whole batch fails.
+        """
         raise NotImplementedError
 
     def warm_up(self) -> Any:

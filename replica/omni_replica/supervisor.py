@@ -5,7 +5,7 @@ import os
 import socket
 import subprocess
 
-from omni_wire.launch import MAY_LOAD, Progress, encode_progress
+from omni_wire.launch import MAY_LOAD, Progress, encode_progress, read_pipeline
 
 
 class Supervisor:
@@ -19,6 +19,8 @@ class Supervisor:
         self._guard = subprocess.Popen(["/bin/sh", "-c", "read _; kill -KILL 0"], stdout=subprocess.DEVNULL)
         with open(os.devnull) as nothing:  # noqa: PTH123
             os.dup2(nothing.fileno(), 0)
+        with self._socket.makefile("rb") as line:
+            self.pipeline = read_pipeline(line)
 
     def tell(self, progress: Progress) -> None:
         self._socket.sendall(encode_progress(progress))

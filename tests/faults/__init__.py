@@ -1,1 +1,1 @@
-"""Faults that need etcd, or root for network namespaces."""
+"""Faults that need etcd, root for network namespaces, or a long wait."""

@@ -45,7 +45,7 @@ async def test_a_head_counts_rubbish_and_refuses_another_version(cluster, contex
     registering = asyncio.create_task(Registration(record, lambda: None).run([head.coordinator]))
     try:
         name, _ = await asyncio.wait_for(peer.recv_multipart(), 30)
-        welcome = TO_HEAD.encode(Frame(0, [wire.Welcome(1, "restart", False, None)]))
+        welcome = TO_HEAD.encode(Frame(0, [wire.Welcome(1, "restart", False, (), None)]))
         for data in [welcome, *RUBBISH, welcome]:
             await peer.send_multipart([name, data])
         await until(lambda: [row["dropped_frames"] for row in head.replicas()] == [5])

@@ -64,10 +64,13 @@ async def test_a_head_that_was_itself_frozen_blames_no_replica(cluster):
     assert "is down" not in head.process.log
 
 
-async def test_a_replica_that_holds_the_gil_for_two_seconds_is_not_evicted(cluster):
-    head = await cluster.by_hand(custom("HoldsTheGil"), each=1)
-    assert await head.stream().whole() == "before after"
+async def test_a_replica_that_holds_the_gil_is_busy_and_not_dead_until_it_has_hung(cluster):
+    head = await cluster.by_hand(custom("HoldsTheGil", dispatch_timeout_s=0.1), each=1, hung_after_s=6)
+    streams = [head.stream(prompt="2") for _ in range(2)]  # One after the other: 4 s of silence.
+    assert [await stream.whole() for stream in streams] == ["before after"] * 2
     assert "is down" not in head.process.log
+    assert (await head.stream(prompt="600")).error
+    assert "its process runs, but has said nothing" in head.process.log
 
 
 async def test_four_cpu_hogs_for_each_core_evict_nobody(cluster):
@@ -111,6 +114,23 @@ async def test_a_request_that_crashes_replicas_kills_three_and_its_neighbours_fi
     assert "lost 3 replicas" in poison.error["message"]
     await all_whole(neighbours, 250)
     assert [process.poll() for process in head.processes.values()].count(None) == 1
+
+
+async def test_a_request_that_crashes_late_is_not_cleared_by_redoing_its_harmless_start(cluster):
+    head = await cluster.by_hand(custom("CrashesLate"), each=4)
+    neighbours = [head.stream() for _ in range(4)]
+    status, _ = await asyncio.to_thread(head.call, "/v1/completions", {"model": "test", "prompt": "poison"})
+    assert status == 500
+    assert [await stream.whole() for stream in neighbours] == ["fine"] * 4
+    assert [process.poll() for process in head.processes.values()].count(None) == 1
+
+
+async def test_repeating_what_was_sent_is_not_a_stall(cluster):
+    head = await cluster.by_hand(custom("Replayed", stall_timeout_s=1))
+    stream = head.stream(200)
+    await until(lambda: "150 " in stream.text)
+    os.kill(head.busiest()["pid"], signal.SIGKILL)
+    assert await stream.whole() == counting(200)
 
 
 async def test_a_request_that_hangs_everywhere_ends_at_the_stall_limit(cluster):
@@ -161,10 +181,22 @@ async def test_a_drained_replica_finishes_its_work_and_exits(cluster, how):
     else:
         assert (await cluster.finish("omni-head", "drain", victim["id"], "--url", head.url)).returncode == 0
     await until(lambda: head.replica(victim["pid"])["status"] == "draining")
+    if how == "command":  # As Kubernetes does after a preStop hook. It must not cut the grace period short.
+        os.kill(victim["pid"], signal.SIGTERM)
     await all_whole([head.stream(5) for _ in range(6)], 5)
     await all_whole(streams, 400)
     assert await head.processes[victim["pid"]].exit_status() == 0
     assert head.replica(victim["pid"])["served"] == victim["in_flight"]
+
+
+async def test_requests_wait_for_the_successor_of_the_only_local_replica_which_ignores_edits(cluster):
+    pipeline = cluster.pipeline(synthetic(token_ms=10, dispatch_timeout_s=0.6))
+    head = await cluster.head(pipeline, up=1)
+    pipeline.write_text("half edited")
+    streams = await head.flowing(1, 200)
+    os.kill(head.busiest()["pid"], signal.SIGTERM)
+    await until(lambda: head.replicas("draining"))
+    await all_whole([*streams, head.stream(200)], 200)
 
 
 async def test_work_that_outlasts_the_grace_period_is_handed_over(cluster):

@@ -6,7 +6,7 @@ import openai
 import psutil
 import pytest
 
-from tests.cluster import counting, synthetic, until
+from tests.cluster import counting, custom, synthetic, until
 
 HELLO = [{"role": "user", "content": "hello there"}]
 
@@ -59,7 +59,9 @@ def test_streamed_chat_has_one_event_for_each_token(client):
 
 def test_an_answer_can_be_sent_back_as_a_message(client):
     message = client.chat.completions.create(model="test", messages=HELLO).choices[0].message
-    for earlier in (message, message.model_dump()):
+    with client.chat.completions.stream(model="test", messages=HELLO, stop="5") as stream:
+        streamed = stream.get_final_completion().choices[0].message
+    for earlier in (message, message.model_dump(), streamed):
         assert client.chat.completions.create(model="test", messages=[*HELLO, earlier, *HELLO]).choices
 
 
@@ -221,3 +223,21 @@ def test_the_head_is_small_and_has_no_torch(head):
     process = psutil.Process(head.process.pid)
     assert process.memory_info().rss < 150e6
     assert not any("torch" in mapping.path for mapping in process.memory_maps())
+
+
+async def test_a_parameter_is_refused_unless_some_stage_obeys_it(cluster):
+    head = await cluster.by_hand(synthetic("count"), custom("PassesOn"), each=1)
+    assert await head.stream(3).whole() == counting(3)
+    alone = await cluster.by_hand(custom("PassesOn"), each=1)
+    assert await alone.stream().whole() == "hello"
+    assert ((refused := await alone.stream(3)).status, refused.error["param"]) == (400, "max_tokens")
+    assert (await alone.stream(prompt=[1, 2])).error["param"] == "prompt"
+    fixed = await cluster.head(
+        cluster.pipeline(synthetic(fixed_sampling_params=True)), "--worker-backend", "none"
+    )
+    assert (await fixed.stream(3)).error["param"] == "max_tokens"
+
+
+async def test_output_of_the_wrong_kind_is_an_error_and_not_an_empty_answer(cluster):
+    head = await cluster.by_hand(custom("ReturnsADict"), each=1)
+    assert "must emit a str" in (await head.stream()).error["message"]

@@ -27,7 +27,7 @@ def succeed(*arguments, cwd=None):
 def source(tmp_path_factory):
     """A git repository of the working tree, as it is now."""
     folder = tmp_path_factory.mktemp("source") / "omnifleet"
-    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".venv", ".git", ".*_cache"))
+    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".venv*", ".git", ".*_cache"))
     git = ("git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.invalid")
     for arguments in (["init"], ["add", "."], ["commit", "-m", "test"]):
         succeed(*git, *arguments)

@@ -87,6 +87,9 @@ def spoken_chat(client, on_event=lambda delta: None, **options):
     sounds = [delta["audio"] for delta in deltas if "audio" in delta]
     text = "".join(delta.get("content", "") for delta in deltas)
     pcm = b"".join(base64.b64decode(sound["data"]) for sound in sounds)
+    assert pcm == base64.b64decode(
+        "".join(sound["data"] for sound in sounds)
+    )  # As the client's helper joins them.
     return deltas, text, "".join(sound["transcript"] for sound in sounds), pcm
 
 
@@ -117,8 +120,10 @@ def test_audio_longer_than_whispers_window_is_transcribed_whole(client):
 ANIMALS = ["horse", "monkey", "rabbit", "tiger", "chicken", "spider", "dolphin", "turtle", "lion", "snake"]
 
 
-def test_speed_shortens_speech_and_nothing_to_say_is_an_empty_file(client):
-    assert seconds(speak(client, SENTENCES[0], speed=2)) < 0.75 * seconds(speak(client, SENTENCES[0]))
+def test_speed_is_obeyed_and_nothing_to_say_is_an_empty_file(client):
+    usual = seconds(speak(client, SENTENCES[0]))
+    for speed in (0.25, 4):
+        assert seconds(speak(client, SENTENCES[0], speed=speed)) == pytest.approx(usual / speed, rel=0.1)
     assert seconds(speak(client, " ... ")) == 0
 
 

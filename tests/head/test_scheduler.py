@@ -27,7 +27,9 @@ class Script:
         self.now, self.sessions, self.submits = 0.0, {}, []
         self.list(dict.fromkeys(replicas, pb.STATUS_UP))
         for replica in replicas:
-            self.say(replica, wire.Welcome(self.pipeline.stages[0].max_concurrency, "continue", True, None))
+            self.say(
+                replica, wire.Welcome(self.pipeline.stages[0].max_concurrency, "continue", True, (), None)
+            )
 
     def list(self, statuses):
         records = [pb.Replica(id=name, address=name, status=status) for name, status in statuses.items()]
@@ -82,7 +84,7 @@ def test_a_join_wakes_a_waiting_request_with_no_tick():
     script = Script()
     request = script.ask()
     script.list({"new": pb.STATUS_UP})
-    script.say("new", wire.Welcome(1, "continue", True, None))
+    script.say("new", wire.Welcome(1, "continue", True, (), None))
     assert where(request) == "new"
 
 
@@ -167,3 +169,34 @@ def test_a_policy_that_raises_is_reported_once_and_costs_no_request(caplog):
     script = Script("a", "b", lb_policy=f"{__name__}:Broken")
     assert sorted(where(script.ask()) for _ in range(4)) == ["a", "a", "b", "b"]
     assert caplog.text.count("KeyError: 'oops'") == 1
+
+
+def test_a_replica_that_is_taken_out_does_not_lift_the_bound_on_the_queue():
+    script = Script("good", "bad", max_concurrency=1, max_queue=2)
+    for _ in range(5):
+        script.scheduler.fleet.members["bad"].breaker.failed(script.now)
+    script.say("bad")
+    assert [where(script.ask()) for _ in range(3)] == ["good", None, None]
+    with pytest.raises(Overloaded):
+        script.ask()
+
+
+def test_a_replica_that_stalls_everything_is_taken_out():
+    script = Script("a", stall_timeout_s=1)
+    for _ in range(5):
+        script.ask()
+    script.wait(1.2, talking="a")
+    assert script.scheduler.fleet.members["a"].breaker.is_tripped
+
+
+def test_output_counts_against_the_heads_memory_until_its_caller_has_done_with_it():
+    script = Script("a")
+    requests = [script.ask() for _ in range(9)]
+    for _, submit in script.submits:
+        script.say(
+            "a", wire.Output(submit.attempt, [Chunk("x")], 250 << 20), wire.Done(submit.attempt, "stop", None)
+        )
+    with pytest.raises(Overloaded, match="max_held_mib"):
+        script.ask()
+    script.scheduler.release(requests[0], script.now)
+    assert where(script.ask()) == "a"

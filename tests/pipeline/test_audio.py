@@ -21,6 +21,16 @@ def test_a_file_written_in_pieces_keeps_its_pitch_and_length(format):
     assert pitch(sound) == pytest.approx(440, abs=2)
 
 
+def test_mp3_files_that_are_joined_or_padded_are_read_as_players_read_them():
+    mp3 = audio.encode(TONE, "mp3")
+    assert audio.decode(mp3 + mp3 + bytes(2000), 16_000, param="file").seconds == pytest.approx(2, abs=0.2)
+
+
+def test_a_change_of_speed_keeps_the_pitch():
+    faster = audio.change_speed(TONE, 2)
+    assert (faster.seconds, pitch(faster)) == pytest.approx((0.5, 440), rel=0.05)
+
+
 def test_raw_pcm_is_16_bits_at_24_khz():
     assert len(audio.encode(TONE, "pcm")) == 2 * 24_000
 

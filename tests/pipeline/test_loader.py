@@ -122,6 +122,7 @@ def test_overrides_merge_by_name_or_index(load):
         ('{"0": {"default_sampling_params": {"max_tokens": "x"}}}', "max_tokens: expected a whole number"),
         ('{"0": {"inputs": ["second"]}}', "cycle"),
         ('{"0": {"devices": "0,1,2", "num_replicas": 2}}', "do not divide"),
+        ('{"0": {}, "0": {}}', "set twice"),
         ("{oops", "not valid JSON"),
         ("[]", "expected"),
     ],

@@ -43,7 +43,17 @@ class Driver:
         slot = Slot(None, next(self._numbers))
         attempt = self._attempts[slot] = Attempt(self._runner, slot)
         attempt.order(
-            wire.Submit(0, "test", prompt, SamplingParams(**params), seed, inputs, False, list(committed))
+            wire.Submit(
+                0,
+                "test",
+                prompt,
+                SamplingParams(**params),
+                tuple(params),
+                seed,
+                inputs,
+                False,
+                list(committed),
+            )
         )
         return attempt
 
@@ -51,7 +61,7 @@ class Driver:
         for slot, event, weight in self._runner.take_reports():
             if weight is None:
                 self._attempts[slot].ended.set_result(event)
-            else:
+            elif weight:
                 self._attempts[slot].chunks.append(event)
                 if self._gives_credit:
                     self._attempts[slot].order(wire.Credit(0, weight))

@@ -2,8 +2,9 @@
 
 import pytest
 
-from omni_pipeline import Chunk, Prompt, audio
+from omni_pipeline import Audio, Chunk, Prompt, audio
 from omni_pipeline.sources import SPOKEN_QUESTION
+from omni_replica import Request
 from omni_replica.engines.piper import Piper
 from omni_replica.engines.synthetic import Synthetic
 from omni_replica.engines.transformers import Transformers
@@ -44,10 +45,9 @@ async def test_it_resumes_after_any_chunk_with_no_gap_and_no_repeat(engine):
         assert Chunk.join(whole.chunks[:cut] + resumed.chunks) == expected
 
 
-async def test_it_goes_on_after_a_refusal_and_an_abort(engine):
+async def test_it_goes_on_after_an_abort(engine):
     stage, prompt, params = engine
     driver = Driver(stage)
-    assert (await driver.start(prompt, extra={"made_up": 1}).ending()).param == "extra"
     aborted = driver.start(prompt, **params)
     aborted.order(wire.Abort(0))
     await aborted.ending()
@@ -63,3 +63,15 @@ async def test_synthetic_checks_the_payload_that_it_is_handed():
         second = Driver(Synthetic()).start(inputs=("first",))
         second.order(wire.Feed(0, "first", chunks, True))
         assert isinstance(await second.ending(), outcome)
+
+
+def test_whisper_makes_up_no_words_for_a_long_silence():
+    question = audio.decode(SPOKEN_QUESTION.read_bytes(), 16_000, param="file")
+    silence = Audio(bytes(4 * 16_000 * 62), 16_000)
+    requests = [
+        Request(Prompt(audio=sound)) for sound in (Audio.join([question, silence, question]), silence)
+    ]
+    assert Whisper("openai/whisper-tiny").run_batch(requests) == [
+        " ".join(["How far away is the sun?"] * 2),
+        "",
+    ]

@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import pytest
 
-from omni_pipeline import Audio, Chunk, InvalidRequest, Message, Prompt
+from omni_pipeline import Audio, Chunk, InvalidRequest, Message, PipelineError, Prompt
 from omni_replica import Request, Stage
 from omni_wire import messages as wire
 from tests.cluster import until
@@ -144,6 +144,7 @@ async def test_outputs_of_every_kind_arrive_as_they_were_sent():
         lambda: object(),
         lambda: Chunk(text=5),
         lambda: "\ud800",
+        lambda: Audio(b"abc", 8000),
         lambda: sys.exit(1),
         lambda: next(iter(())),
         lambda: bytes(1 << 25),
@@ -156,13 +157,12 @@ async def test_a_stage_that_goes_wrong_fails_that_request_and_takes_the_next(act
     assert (await driver.start().output()).text == "fine"
 
 
-async def test_a_stage_can_blame_the_caller_and_what_it_does_not_honour_is_refused():
+async def test_a_stage_can_blame_the_caller():
     def run(self, request):
         raise InvalidRequest("too rude", param="prompt")
 
-    driver = Driver(stage(run, honours=("max_tokens",)))
+    driver = Driver(stage(run))
     assert await driver.start(max_tokens=1).ending() == wire.Failed(0, "too rude", True, "prompt")
-    assert await driver.start(top_k=1).ending() == wire.Failed(0, '"top_k" is not supported', True, "top_k")
 
 
 async def test_an_aborted_attempt_ends_only_when_its_thread_has():
@@ -224,3 +224,26 @@ async def test_an_earlier_stages_text_becomes_the_last_turn():
 
 def test_a_stage_can_be_tried_without_a_fleet():
     assert list(stage(echo).run(Request(Prompt(text="hi")))) == [Chunk("hi")]
+
+
+async def test_an_aborted_request_does_not_wait_for_the_end_of_a_streaming_batch():
+    async def run_batch(self, requests):
+        while True:
+            await asyncio.sleep(0.01)
+            yield ["x"] * len(requests)
+
+    driver = Driver(stage(run_batch=run_batch, max_batch_size=2, max_batch_wait_ms=10**9))
+    leaves, stays = driver.start(), driver.start()
+    await until(lambda: leaves.chunks)
+    for attempt in (leaves, stays):
+        assert not attempt.ended.done()
+        attempt.order(wire.Abort(0))
+        await attempt.ending()
+
+
+@pytest.mark.parametrize(
+    "setting", [{"max_batch_size": 0}, {"max_batch_wait_ms": None}, {"streams_input": True}]
+)
+async def test_batch_settings_that_cannot_work_fail_at_load(setting):
+    with pytest.raises(PipelineError, match=next(iter(setting))):
+        Driver(stage(run_batch=plain_batch, **setting))

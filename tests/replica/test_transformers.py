@@ -29,7 +29,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def llama(folder, device):
-    stage = Transformers(folder, device=device, max_model_len=100_000)
+    stage = Transformers(folder, device=device)
     assert stage.model.device.type == ("cpu" if device == "cpu" else "cuda")
     return stage
 
@@ -108,7 +108,6 @@ async def test_an_aborted_request_leaves_the_batch(llama):
         (Prompt(token_ids=(999,)), {}, "prompt"),
         (Prompt(messages=(Message("user", "no template"),)), {}, "messages"),
         (Prompt(text="x"), {"max_tokens": 100_000}, "max_tokens"),
-        (Prompt(text="x"), {"voice": "alloy"}, "voice"),
     ],
 )
 async def test_what_the_model_cannot_take_is_the_callers_fault(llama, prompt, params, param):

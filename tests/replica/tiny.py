@@ -18,7 +18,7 @@ ATTENTION = {
     "initializer_range": 0.3,
 }
 ARCHITECTURES = {
-    "llama": ATTENTION,
+    "llama": ATTENTION | {"max_position_embeddings": 100_000},
     "mistral": ATTENTION | {"sliding_window": 8},
     "gpt2": {"num_attention_heads": 4, "initializer_range": 0.3},
     "lfm2": ATTENTION | {"layer_types": ["conv", "full_attention"]},

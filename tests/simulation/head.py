@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from random import Random
 
-from omni_head.core.fleet import Dial, Send
+from omni_head.core.fleet import Dial, Knock, Send
 from omni_head.core.request import Request
 from omni_head.core.scheduler import Scheduler
 from omni_pipeline.errors import Aborted, Overloaded
@@ -55,6 +55,12 @@ class Head(Process):
                 self.links[action.replica_id].send(self, bytes(action.data))
             elif isinstance(action, Dial):
                 self._dial(action.replica_id, self.world.replicas[action.address])
+            elif isinstance(action, Knock):
+                replica = self.world.replicas[action.address]
+                if replica.alive and replica.busy == replica.frozen and not (replica.cut_off or self.cut_off):
+                    self.later(
+                        self.world.latency(), self.scheduler.knock_answered, replica.id, self.clock.now
+                    )
             else:
                 self.links.pop(action.replica_id).close(self)
         for request in self.scheduler.take_woken():
@@ -81,6 +87,8 @@ class Head(Process):
             received = caller.received.setdefault(name, [])
             received += [ATTEMPT_MARK.sub("", chunk.text) for chunk in chunks]
             assert received == caller.expected[name][: len(received)], f"a gap or a repeat: {received}"
+        if caller.endings:
+            self.scheduler.release(caller.request, self.clock.now)
 
     def _dial(self, replica_id, replica):
         self.links[replica_id] = Connection(

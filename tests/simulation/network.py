@@ -27,6 +27,8 @@ class Process:
     def __init__(self, world):
         self.world, self.clock, self.random = world, world.clock, world.random
         self.alive, self.frozen, self.cut_off = True, False, False
+        self.busy = False
+        """Frozen, but only its Python: it still answers a knock."""
         self.connections = {}
         self._saved = deque()
 
@@ -45,7 +47,7 @@ class Process:
         pass
 
     def thaw(self):
-        self.frozen = False
+        self.frozen = self.busy = False
         while self._saved:
             action, args = self._saved.popleft()
             self.do(action, *args)

@@ -37,7 +37,9 @@ class Replica(Process):
         super().__init__(world)
         self.id, self.stage = f"{stage.name}-{number}", stage
         self.traits = traits = stage.engine_args
-        welcome = wire.Welcome(stage.max_concurrency, traits["recovery"], traits["streams"], None)
+        welcome = wire.Welcome(
+            stage.max_concurrency, traits["recovery"], traits["streams"], ("max_tokens",), None
+        )
         self.admission = Admission(
             self.id,
             world.pipeline.fingerprint(stage),

@@ -46,7 +46,7 @@ def test_a_seed_repeats_exactly():
         (recovery, "MAX_STRIKES", 4, "killed 4 replicas"),
         (messages, "STRIKES_FOR_TRIAL", 99, "replicas while it ran"),
         (Scheduler, "_credit", lambda self, attempt: None, "stall_timeout_s|cut off with no fault"),
-        (Scheduler, "_abort", Scheduler._detach, "still counts work|have not ended"),
+        (Scheduler, "_abort", Scheduler._detach, "still holds|still counts|have not ended"),
         (
             Admission,
             "_close",

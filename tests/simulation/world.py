@@ -2,7 +2,6 @@
 
 import itertools
 from collections import Counter
-from pathlib import Path
 from random import Random
 
 from omni_head.core.request import Job
@@ -78,7 +77,7 @@ class World:
             )
             for name, inputs in graph.items()
         ]
-        return Pipeline(name="sim", stages=tuple(stages), origin=Origin("sim", {}, Path(), {}))
+        return Pipeline(name="sim", stages=tuple(stages), origin=Origin("sim", {}, ".", {}))
 
     def _ask(self, number):
         random, count = self.random, self.random.choice([1, 3, 14])
@@ -104,12 +103,15 @@ class World:
         random, length = self.random, self.random.choice([0.5, 1.5, 3, 6, 12])
         replicas = [replica for replica in self.replicas.values() if replica.alive]
         victim = random.choice([*replicas, *replicas, *self.heads, *self.coordinators, self.store])
-        match random.choice(["kill", "kill", "freeze", "cut", "drain", "delay"]):
+        match random.choice(["kill", "kill", "freeze", "busy", "cut", "drain", "delay"]):
             case "kill":
                 victim.kill()
             case "freeze":
                 victim.frozen = True
                 self.clock.at(self.clock.now + length, victim.thaw)
+            case "busy":
+                victim.frozen = victim.busy = True
+                self.clock.at(self.clock.now + 2 * length, victim.thaw)
             case "cut":
                 victim.cut_off = True
                 self.clock.at(self.clock.now + length, victim.heal)
@@ -144,6 +146,8 @@ class World:
                 return "a head's membership is wrong"
             if any(m.load or m.suspects for m in scheduler.fleet.members.values()):
                 return "a head still counts work"
+            if scheduler.held or scheduler.unreleased:
+                return "a head still holds memory"
             if any(pool.queue for pool in scheduler.pools.values()):
                 return "a queue is not empty"
         if any(r.work or len(r.admission.peers) != len(self.heads) for r in replicas.values()):

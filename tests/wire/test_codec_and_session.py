@@ -21,7 +21,18 @@ params = st.builds(
     SamplingParams, max_tokens=st.integers(1, 99), stop=st.tuples(st.text(min_size=1, max_size=9))
 )
 to_replica = st.one_of(
-    st.builds(wire.Submit, ids, st.text(), prompts, params, ids, st.tuples(st.text()), st.booleans(), chunks),
+    st.builds(
+        wire.Submit,
+        ids,
+        st.text(),
+        prompts,
+        params,
+        st.just(()),
+        ids,
+        st.tuples(st.text()),
+        st.booleans(),
+        chunks,
+    ),
     st.builds(wire.Feed, ids, st.text(), chunks, st.booleans()),
     st.builds(wire.Credit, ids, ids),
     st.builds(wire.Abort, ids),

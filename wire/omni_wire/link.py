@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 
 import zmq
 
@@ -12,6 +13,7 @@ log = logging.getLogger(__name__)
 
 MAX_QUEUED_FRAMES = 65_536
 _FRAMES_PER_TURN = 256
+_ZMTP_FIRST_BYTE = b"\xff"
 _EVENTS, _POLLIN, _NOBLOCK, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK), int(zmq.SNDMORE)
 
 
@@ -19,6 +21,21 @@ def new_context() -> zmq.Context[zmq.Socket[bytes]]:
     context = zmq.Context()
     context.set(zmq.MAX_SOCKETS, 16_384)
     return context
+
+
+async def answers_a_knock(address: str, timeout_s: float) -> bool:
+    """ZMQ greets each new connection from a thread that needs no GIL.
+
+    So a replica whose Python is busy answers, and one that is frozen or cut off does not.
+    """
+    host, _, port = address.rpartition(":")
+    try:
+        async with asyncio.timeout(timeout_s):
+            reader, writer = await asyncio.open_connection(host.strip("[]"), int(port))
+            with closing(writer):
+                return await reader.read(1) == _ZMTP_FIRST_BYTE
+    except OSError:
+        return False
 
 
 def _open(context: zmq.Context[zmq.Socket[bytes]], kind: int, address: str) -> zmq.Socket[bytes]:
@@ -79,19 +96,21 @@ class Dialer:
         on_frame: Callable[[bytes], None],
         on_lost: Callable[[], None],
     ) -> None:
-        """Raises ConnectionError if the address cannot be used."""
+        """Raises ConnectionError if the address cannot be used, or no socket can be had."""
         self._on_lost = on_lost
-        self._socket = socket = _open(context, zmq.DEALER, address)
-        # ZMQ would reconnect to whoever has the address next. This socket is closed long before that.
-        socket.reconnect_ivl = 3_600_000
-        monitor = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
+        try:
+            with ExitStack() as on_failure:
+                self._socket = socket = on_failure.enter_context(_open(context, zmq.DEALER, address))
+                # ZMQ would reconnect to whoever has the address next. This socket is closed long before.
+                socket.reconnect_ivl = 3_600_000
+                events = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
+                monitor = on_failure.enter_context(socket.get_monitor_socket(events))
+                socket.connect(f"tcp://{address}")
+                on_failure.pop_all()
+        except zmq.ZMQError as error:
+            raise ConnectionError(error.strerror) from None
         self._monitor = _Reader(monitor, self._lost)
         self._frames = _Reader(socket, lambda: on_frame(socket.recv(_NOBLOCK)))
-        try:
-            socket.connect(f"tcp://{address}")
-        except zmq.ZMQError as error:
-            self.close()
-            raise ConnectionError(error.strerror) from None
 
     def send(self, data: bytearray) -> bool:
         """False if the frame was not queued, after which the connection is of no use."""

@@ -50,6 +50,8 @@ class Submit(_Message, frozen=True, tag=1):
     request_id: str
     prompt: Prompt
     params: SamplingParams
+    asked: tuple[str, ...]
+    """The parameters that the caller set, as against the stage's defaults."""
     seed: int
     inputs: tuple[str, ...]
     """The stages whose output follows in Feed messages."""
@@ -93,6 +95,7 @@ class Welcome(_Message, frozen=True, tag=10):
     capacity: int
     recovery: Recovery
     streams_input: bool
+    honours: tuple[str, ...]
     revision: str | None
     """The weights that were really loaded, which an unpinned model name does not tell."""
 
@@ -104,7 +107,7 @@ class Mismatch(_Message, frozen=True, tag=11):
 
 
 class Output(Struct, array_like=True, gc=False, tag=12):
-    """Grows until its frame is sent."""
+    """Grows until its frame is sent. With no chunks, it says that a replay is getting on."""
 
     attempt: int
     chunks: list[Chunk]

@@ -11,7 +11,6 @@ import click
 from omni_head.cli import options
 from omni_head.core.request import Job
 from omni_head.deployment import Deployment, Settings, deploy
-from omni_head.head import join_output
 from omni_pipeline import Chunk, InvalidRequest, Message, Prompt, command
 from omni_pipeline.route import Step, route_to_every_output
 from omni_pipeline.spec import Pipeline
@@ -109,10 +108,10 @@ async def _answer(deployment: Deployment, job: Job, output_dir: Path | None) -> 
     if texts:
         click.echo()
     for name in texts[:-1]:  # They ran at the same time, so only one could be shown as it came.
-        click.echo(f"[{name}] {join_output(outputs[name]).text}")
+        click.echo(f"[{name}] {Chunk.join(outputs[name]).text}")
     for step in job.route:
         if step.output:
-            await asyncio.to_thread(_save, step, join_output(outputs[step.stage.name]), output_dir)
+            await asyncio.to_thread(_save, step, Chunk.join(outputs[step.stage.name]), output_dir)
 
 
 def _save(step: Step, output: Chunk, output_dir: Path | None) -> None:

@@ -34,11 +34,18 @@ class Send(NamedTuple):
     data: bytearray
 
 
+class Knock(NamedTuple):
+    """Asks whether a silent replica's process still runs and can be reached."""
+
+    replica_id: str
+    address: str
+
+
 class HangUp(NamedTuple):
     replica_id: str
 
 
-Action = Dial | Send | HangUp
+Action = Dial | Send | Knock | HangUp
 AttemptNews = wire.Output | wire.Done | wire.Failed | wire.Returned
 
 
@@ -129,7 +136,7 @@ class Fleet:
                 self._dial_if_due(member, now)
             elif member.down_since is not None and now - member.down_since > LISTED_WHILE_DOWN_S:
                 del self.members[member.id], member.pool.members[member.id]
-            if member.status == "starting":
+            if member.status == "starting" or (member.status == "draining" and member.pool.is_launched):
                 member.pool.starting_seen_at = now
 
     def take_actions(self) -> list[Action]:
@@ -160,10 +167,13 @@ class Fleet:
         if member.link is Link.DIALING:
             if silence > DIAL_TIMEOUT_S:
                 self.lose(member, f"no answer from {member.address}", now)
-        elif silence > self._pipeline.evict_after_s:
+        elif min(silence, now - member.running_at) > self._pipeline.evict_after_s:
             self.lose(member, f"silent for {self._pipeline.evict_after_s:g} s", now)
+        elif silence > max(self._pipeline.hung_after_s, self._pipeline.evict_after_s):
+            self.lose(member, f"its process runs, but has said nothing for {silence:.0f} s", now)
         else:
-            if silence > self._pipeline.suspect_after_s and not member.is_quiet:
+            if silence > self._pipeline.suspect_after_s:
+                self._actions.append(Knock(member.id, member.address))
                 member.is_quiet = True
                 member.pool.refresh(member)
             if now - member.pinged_at >= PING_EVERY_S:
@@ -177,7 +187,7 @@ class Fleet:
                 log.info("%s is up at %s%s", member.id, member.address, " again" if member.welcome else "")
                 member.link, member.welcome, member.capacity = Link.OPEN, message, message.capacity
                 member.down_since, member.reason, member.alive_at = None, "", now
-                member.pool.streams_input = message.streams_input
+                member.pool.streams_input, member.pool.honours = message.streams_input, message.honours
             case wire.Draining():
                 member.registered = pb.STATUS_DRAINING
             case wire.Goodbye():

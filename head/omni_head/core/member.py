@@ -45,6 +45,8 @@ class Member:
     alive_at: float = 0.0
     """The latest time after which it is known to have been alive."""
     pinged_at: float = 0.0
+    running_at: float = 0.0
+    """When it last answered a knock, which it does even while its Python is busy."""
     down_since: float | None = None
     reason: str = ""
     redial_at: float = 0.0

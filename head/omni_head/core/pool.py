@@ -2,7 +2,7 @@
 
 import bisect
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from operator import attrgetter
 
 from omni_head.core import recovery
@@ -24,6 +24,10 @@ class StagePool:
         self.up: dict[Member, None] = {}
         self.queue: list[Run] = []
         self.streams_input = True
+        self.honours: Collection[str] | None = None
+        """Unknown until a replica has said."""
+        self.is_launched = False
+        """A launcher replaces each replica that leaves."""
         self.asked_for = 0
         """Replicas that a launcher is starting, which may not have registered yet."""
         self.starting_seen_at = float("-inf")
@@ -35,7 +39,7 @@ class StagePool:
 
     @property
     def is_full(self) -> bool:
-        return len(self.queue) >= self.stage.max_queue and not self._free
+        return len(self.queue) >= self.stage.max_queue and bool(self.queue or not self._free)
 
     def refresh(self, member: Member) -> None:
         """Call after any change to a member. It keeps a pick's cost the same at any size of pool."""

@@ -1,8 +1,9 @@
 """Whether, and where, a run may be tried again.
 
 A lost replica gives a strike to every run on it, since any of them may have been the cause. A run
-loses its strikes by answering for a moment without harm. With two it is on trial: no other run with
-strikes shares its replica, from this head or another, so a third loss is its own doing.
+loses its strikes by getting further than it ever had, and then doing no harm for a moment. With two
+it is on trial: no other run with strikes shares its replica, from this head or another, so a third
+loss is its own doing.
 """
 
 from omni_head.core.member import Member
@@ -12,7 +13,7 @@ from omni_wire import messages as wire
 
 MAX_STRIKES = wire.STRIKES_FOR_TRIAL + 1
 MAX_LOSSES = 10
-"""Ends a run that always answers for a while before it does its harm."""
+"""Ends a run that gets further each time before it does its harm."""
 PROBATION_S = 0.1
 
 
@@ -33,14 +34,14 @@ def may_rerun_on(run: Run, member: Member) -> bool:
 
 
 def has_proved_harmless(attempt: Attempt, heard_at: float) -> bool:
-    return attempt.answering_since is not None and heard_at - attempt.answering_since >= PROBATION_S
+    return attempt.further_since is not None and heard_at - attempt.further_since >= PROBATION_S
 
 
 def strike(run: Run, now: float) -> bool:
     """False if the run has had all of its chances."""
     run.strikes += 1
     run.losses += 1
-    run.lost_at = now
+    run.lost_at, run.furthest = now, max(run.furthest, run.log_weight)
     return run.strikes < MAX_STRIKES and run.losses < MAX_LOSSES
 
 

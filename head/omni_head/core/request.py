@@ -52,7 +52,8 @@ class Attempt:
     """For each input that has not ended, how many of its chunks were sent."""
     owed: int = 0
     """Weight received, for which no credit has been given yet."""
-    answering_since: float | None = None
+    further_since: float | None = None
+    """When it passed the furthest point of the attempts that were lost."""
 
 
 @dataclass(eq=False, slots=True)
@@ -83,6 +84,7 @@ class Run:
     """Attempts lost in a row, none of which had shown itself harmless."""
     losses: int = 0
     lost_at: float = 0.0
+    furthest: int = 0
     avoid: Member | None = None
 
     @property
@@ -105,6 +107,9 @@ class Request:
     family: dict[str, Member] | None = None
     """Shared with its parent and companions: the replica that they use in each stage."""
     placed: dict[str, Member] = field(default_factory=dict)
+
+    held: int = 0
+    """Its share of the head's memory budget, until it is released."""
 
     has_ended: bool = False
     error: OmniError | None = None

@@ -10,13 +10,13 @@ from random import Random
 
 import msgspec
 
-from omni_head.core import recovery, watchdog
+from omni_head.core import checks, recovery, watchdog
 from omni_head.core.fleet import Action, AttemptNews, Fleet
 from omni_head.core.member import Member
 from omni_head.core.pool import StagePool
 from omni_head.core.request import Attempt, Delivery, Job, Phase, Request, Run
 from omni_loadbalancer.policies import DEFAULT_POLICY, find_policy
-from omni_pipeline.errors import InvalidRequest, OmniError, Overloaded, StageFailed, TimedOut
+from omni_pipeline.errors import Aborted, InvalidRequest, OmniError, Overloaded, StageFailed, TimedOut
 from omni_pipeline.sampling import NO_PARAMS
 from omni_pipeline.spec import Pipeline
 from omni_proto.v1.coordinator_pb2 import Replica
@@ -36,6 +36,8 @@ class Scheduler:
         }
         self.fleet = Fleet(pipeline, self.pools, self._on_news, self._on_lost)
         self.requests: dict[Request, None] = {}
+        self.unreleased = 0
+        self.held = 0
         self._pipeline = pipeline
         self._random = random
         self._numbers = itertools.count()
@@ -46,8 +48,10 @@ class Scheduler:
 
     def submit(self, job: Job, now: float, parent: Request | None = None) -> Request:
         """A request with a `parent` uses the same replicas. Once admitted, it is never refused for load."""
-        if len(self.requests) >= self._pipeline.max_requests:
-            raise Overloaded(f"this head already has {len(self.requests)} requests (max_requests)")
+        if self.unreleased >= self._pipeline.max_requests:
+            raise Overloaded(f"this head already has {self.unreleased} requests (max_requests)")
+        if self._is_short_of_memory():
+            raise Overloaded("this head already holds all the prompts and output that it may (max_held_mib)")
         for step in job.route:
             if self.pools[step.stage.name].is_full:
                 raise Overloaded(f'the queue of stage "{step.stage.name}" is full (max_queue)')
@@ -56,6 +60,8 @@ class Scheduler:
         if parent is not None:
             request.family = parent.family = parent.placed if parent.family is None else parent.family
         self.requests[request] = None
+        self.unreleased += 1
+        self._hold(request, job.prompt.size)
         for step in job.route:
             stage = step.stage
             params = job.params.get(stage.name, NO_PARAMS).over(stage.default_sampling_params)
@@ -84,11 +90,22 @@ class Scheduler:
         self._end(request, error)
         self._dispatch(now)
 
+    def release(self, request: Request, now: float) -> None:
+        """The caller has done with it, whether or not it has ended. Call it exactly once."""
+        if not request.has_ended:
+            self.end(request, Aborted("the request was aborted"), now)
+        self.unreleased -= 1
+        self._hold(request, -request.held)
+
     # From the network and the clock
 
     def snapshot(self, stage: str, records: Iterable[Replica], now: float) -> None:
         self.fleet.snapshot(stage, records, now)
         self._dispatch(now)
+
+    def knock_answered(self, replica_id: str, knocked_at: float) -> None:
+        if member := self.fleet.members.get(replica_id):
+            member.running_at = max(member.running_at, knocked_at)
 
     def receive(self, replica_id: str, data: bytes, now: float) -> None:
         self.fleet.receive(self.fleet.members[replica_id], data, now)
@@ -132,6 +149,11 @@ class Scheduler:
     def _start(self, run: Run, member: Member, now: float) -> None:
         assert member.welcome is not None
         request, inputs = run.request, run.step.inputs
+        asked = tuple(request.job.params[run.name].given()) if run.name in request.job.params else ()
+        if error := checks.unhonoured_parameter(run, asked):
+            run.phase = Phase.PENDING
+            self._end(request, error)
+            return
         attempt = Attempt(next(self._numbers), member, member.welcome, now, dict.fromkeys(inputs, 0))
         run.phase, run.attempt, run.attempts = Phase.RUNNING, attempt, run.attempts + 1
         (request.placed if request.family is None else request.family)[run.name] = member
@@ -148,7 +170,7 @@ class Scheduler:
             prompt = msgspec.structs.replace(prompt, audio=None)
         seed = request.seed if run.params.seed is None else run.params.seed
         submit = wire.Submit(
-            attempt.id, request.id, prompt, run.params, seed, inputs, spoken, run.log[:], run.strikes
+            attempt.id, request.id, prompt, run.params, asked, seed, inputs, spoken, run.log[:], run.strikes
         )
         self.fleet.send(member, submit)
         for source in inputs:
@@ -197,11 +219,17 @@ class Scheduler:
         if run.log_weight > limit * 2**20:
             self._end(request, StageFailed(f'stage "{run.name}" made over {limit:g} MiB (max_output_mib)'))
             return
+        self._hold(request, output.weight)
+        if request.is_buffered and self._is_short_of_memory():
+            self._end(
+                request, Overloaded("the client reads too slowly, and the head can hold no more for it")
+            )
+            return
         attempt.active_at = now
         attempt.owed += output.weight
         if run.strikes:
-            if attempt.answering_since is None:
-                attempt.answering_since = now
+            if attempt.further_since is None and run.log_weight > run.furthest:
+                attempt.further_since = now
             self._acquit_if_harmless(run, attempt, now)
         if run.step.output and request.job.stream:
             self._woken[request] = None
@@ -218,7 +246,9 @@ class Scheduler:
         member.breaker.succeeded()
         self._detach(run)
         run.phase, run.done = Phase.DONE, done
-        if all(other.phase is Phase.DONE for other in run.request.runs.values() if other.step.output):
+        if error := checks.wrong_kind_of_output(run):
+            self._end(run.request, error)
+        elif all(other.phase is Phase.DONE for other in run.request.runs.values() if other.step.output):
             self._end(run.request, None)
         else:
             self._pass_downstream(run, now)
@@ -255,6 +285,8 @@ class Scheduler:
                 self._end(run.request, StageFailed(f"{message}, which may be what ends them ({cause})"))
 
     def _on_stall(self, run: Run, now: float) -> None:
+        assert run.attempt is not None
+        run.attempt.member.breaker.failed(now)
         attempt = self._abort(run)
         cause = f"no output for {run.step.stage.stall_timeout_s:g} s (stall_timeout_s)"
         if recovery.strike(run, now):
@@ -294,7 +326,14 @@ class Scheduler:
             elif run.phase is Phase.QUEUED and (error := watchdog.starvation_error(run, now)):
                 self._end(request, error)
 
-    # Callers that read slowly
+    # Memory, and callers that read slowly
+
+    def _hold(self, request: Request, weight: int) -> None:
+        request.held += weight
+        self.held += weight
+
+    def _is_short_of_memory(self) -> bool:
+        return self.held > self._pipeline.max_held_mib * 2**20
 
     def _relieve_others(self, request: Request, now: float) -> None:
         match watchdog.remedy_for_slow_reader(request, now):

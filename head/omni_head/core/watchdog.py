@@ -65,9 +65,8 @@ def remedy_for_slow_reader(request: Request, now: float) -> Literal["park", "buf
     if request.behind_since is None or now - request.behind_since < SLOW_READER_S:
         return None
     running = [(run, run.attempt) for run in request.runs.values() if run.attempt]
-    in_the_way = [run for run, attempt in running if attempt.member.load >= attempt.member.capacity]
-    if not in_the_way:
+    if all(attempt.member.load < attempt.member.capacity for _, attempt in running):
         return None
     if all(attempt.welcome.recovery != "restart" or not run.log for run, attempt in running):
         return "park"
-    return "buffer" if any(run.pool.queue for run in in_the_way) else None
+    return "buffer"

@@ -6,11 +6,11 @@ from collections.abc import AsyncGenerator
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
-from omni_head.head import Reply, join_output
+from omni_head.head import Reply
 from omni_head.http import codecs
 from omni_head.http.bodies import Body, Parser, SpeechBody, TranscriptionBody
 from omni_head.http.exchange import Exchange, json_response, params_for
-from omni_pipeline import Audio, InvalidRequest, Prompt, SamplingParams
+from omni_pipeline import Audio, Chunk, InvalidRequest, Prompt, SamplingParams
 
 _SPEECH = Parser(SpeechBody)
 _TRANSCRIPTION = Parser(TranscriptionBody)
@@ -31,7 +31,7 @@ async def speech(exchange: Exchange) -> web.StreamResponse:
 
 async def _encoded(reply: Reply, writer: codecs.AudioWriter) -> AsyncGenerator[bytes, None]:
     async for deliveries in reply:
-        if piece := await writer.write(join_output(deliveries[0][1]).audio):
+        if piece := await writer.write(Chunk.join(deliveries[0][1]).audio):
             yield piece
     yield await writer.finish()
 

@@ -97,6 +97,9 @@ class ChatMessage(_Strict):
     # These are in a message that the client has received, and so may send back.
     audio: EarlierAudio | None = None
     annotations: Any = None
+    parsed: Any = None
+    name: None = None
+    tool_call_id: None = None
     refusal: None = None
     function_call: None = None
     tool_calls: Annotated[list[Any], Meta(max_length=0)] | None = None

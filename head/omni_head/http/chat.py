@@ -6,13 +6,13 @@ from typing import Any
 
 from aiohttp import web
 
-from omni_head.head import Reply, join_output
+from omni_head.head import Reply
 from omni_head.http import codecs
 from omni_head.http.audio import transcribe
 from omni_head.http.bodies import AudioPart, ChatBody, ChatMessage, Parser, TextPart
 from omni_head.http.envelope import Envelope, TextEvents
 from omni_head.http.exchange import Exchange, json_response, params_for
-from omni_pipeline import Audio, InvalidRequest, Message, Prompt, SamplingParams
+from omni_pipeline import Audio, Chunk, InvalidRequest, Message, Prompt, SamplingParams
 from omni_pipeline.route import Route
 from omni_pipeline.sampling import NO_PARAMS
 
@@ -47,16 +47,16 @@ class _Speech:
     def __init__(self, exchange: Exchange, body: ChatBody) -> None:
         format = (body.audio and body.audio.format) or ("pcm16" if body.stream else "wav")
         self._writer = codecs.AudioWriter(format.removesuffix("16"))
-        self._id = f"audio-{exchange.unique_id}"
+        self._opening: dict[str, Any] = {"id": f"audio-{exchange.unique_id}"}
+        self._unsent = b""
 
     async def piece(self, sound: Audio | None, transcript: str, last: bool) -> dict[str, Any]:
-        piece: dict[str, Any] = {
-            "id": self._id,
-            "data": await self._writer.write(sound),
-            "transcript": transcript,
-        }
+        data = self._unsent + await self._writer.write(sound) + (await self._writer.finish() if last else b"")
+        # Clients join the deltas' strings, so only the last may end in base64 padding or half a sample.
+        whole = len(data) if last else len(data) - len(data) % 6
+        piece: dict[str, Any] = self._opening | {"data": data[:whole], "transcript": transcript}
+        self._opening, self._unsent = {}, data[whole:]
         if last:
-            piece["data"] += await self._writer.finish()
             piece["expires_at"] = int(time.time())  # The head keeps nothing for a later turn.
         return piece
 
@@ -69,7 +69,7 @@ async def _events(
     async for deliveries in reply:
         for step, chunks in deliveries:
             if speech and step.output == "audio":
-                spoken = join_output(chunks)
+                spoken = Chunk.join(chunks)
                 delta = {"audio": await speech.piece(spoken.audio, spoken.text, last=False)}
                 yield opening + envelope.event({"delta": delta})
             else:

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import logging
 import random
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
@@ -15,10 +16,12 @@ from omni_head.head import Head, Reply
 from omni_head.http.bodies import Body
 from omni_head.http.errors import describe
 from omni_pipeline import Prompt, SamplingParams
-from omni_pipeline.errors import NotFound, unknown
+from omni_pipeline.errors import InvalidRequest, NotFound, unknown
 from omni_pipeline.route import Route, route_through, speech_route, transcription_route
-from omni_pipeline.sampling import NO_PARAMS
+from omni_pipeline.sampling import DEFAULT_VOICE_NAMES, NO_PARAMS
 from omni_pipeline.spec import Modality
+
+log = logging.getLogger(__name__)
 
 _MAX_LABEL_CHARS = 256
 _LAST_WRITE_S = 10
@@ -44,7 +47,11 @@ def params_for(route: Route, target: Modality, params: SamplingParams) -> dict[s
     if params == NO_PARAMS:
         return {}
     stages = [step.stage for step in route if step.stage.converts("text", target)] or [route[0].stage]
-    return {stage.name: params for stage in stages if not stage.fixed_sampling_params}
+    if given := {stage.name: params for stage in stages if not stage.fixed_sampling_params}:
+        return given
+    if names := [name for name, value in params.given().items() if value not in DEFAULT_VOICE_NAMES]:
+        raise InvalidRequest(f'"{names[0]}" cannot be set: the pipeline fixes its parameters', param=names[0])
+    return {}
 
 
 class Exchange:
@@ -97,7 +104,9 @@ class Exchange:
                             raise
                         unsent += on_error(error)
                     await response.write_eof(unsent)
-            except Exception:
+            except Exception as error:
+                if not isinstance(error, ConnectionError):
+                    log.warning("request %s was cut off: %r", self.request_id, error)
                 if self.http.transport:
                     self.http.transport.abort()
         return response

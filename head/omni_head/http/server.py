@@ -17,7 +17,7 @@ from omni_pipeline.command import join_address
 from omni_pipeline.errors import NotFound, PipelineError
 
 MAX_BODY_BYTES = 64 << 20
-_LAST_WRITES_S = 5
+_LAST_WRITES_S = 1.5  # aiohttp waits this long twice.
 
 Handler = Callable[..., Awaitable[web.StreamResponse]]
 

@@ -2,20 +2,23 @@
 
 import asyncio
 import logging
+import socket
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import AsyncExitStack
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 
+from omni_head.head import Head
 from omni_head.launchers.devices import assign_devices, default_devices
 from omni_head.launchers.process import ReplicaProcess
 from omni_pipeline.catalog import missing_extras
 from omni_pipeline.errors import PipelineError
-from omni_pipeline.spec import Pipeline, StageSpec
+from omni_pipeline.spec import StageSpec
 
 log = logging.getLogger(__name__)
 
+GIVE_UP_AFTER_S = 30
 _PROGRESS_EVERY_S = 5
 _LONGEST_RESTART_PAUSE_S = 30
 
@@ -31,20 +34,12 @@ class _Seat:
 
 
 class LocalLauncher:
-    def __init__(
-        self,
-        pipeline: Pipeline,
-        coordinators: Sequence[str],
-        init_timeout: float,
-        log_level: str,
-        on_starting: Callable[[str, int], None],
-    ) -> None:
-        """`on_starting` is told when a stage has one more, or one fewer, replica on its way."""
-        self._pipeline = pipeline
+    def __init__(self, head: Head, coordinators: Sequence[str], init_timeout: float, log_level: str) -> None:
+        self._pipeline = pipeline = head.pipeline
+        self._pools = head.scheduler.pools
         self._coordinators = coordinators
         self._init_timeout = init_timeout
         self._log_level = log_level
-        self._on_starting = on_starting
         self._seats = [
             _Seat(stage, devices) for stage in pipeline.stages for devices in assign_devices(pipeline, stage)
         ]
@@ -87,7 +82,8 @@ class LocalLauncher:
 
     async def _fill(self, seat: _Seat) -> None:
         stage = seat.stage
-        self._on_starting(stage.name, +1)
+        pool = self._pools[stage.name]
+        pool.is_launched, pool.asked_for = True, pool.asked_for + 1
         try:
             seat.process = await ReplicaProcess.spawn(
                 self._pipeline, stage, self._coordinators, seat.devices, self._log_level
@@ -109,17 +105,28 @@ class LocalLauncher:
                 await seat.process.next_step()
             seat.doing = "up"
         finally:
-            self._on_starting(stage.name, -1)
+            pool.asked_for -= 1
 
     async def _keep(self, seat: _Seat) -> None:
-        assert seat.process is not None
         while True:
-            log.info('a replica of "%s" %s; starting another', seat.stage.name, await seat.process.ending())
+            log.info('a replica of "%s" %s; starting another', seat.stage.name, await self._ending(seat))
             pause_s = 1
             while problem := await self._refill(seat):
                 log.error("%s; trying again in %d s", problem, pause_s)
                 await asyncio.sleep(pause_s)
                 pause_s = min(2 * pause_s, _LONGEST_RESTART_PAUSE_S)
+
+    async def _ending(self, seat: _Seat) -> str:
+        """Waits until the process has exited, or has been of no use for so long that it never will be."""
+        assert seat.process is not None
+        pid, loop = seat.process.pid, asyncio.get_running_loop()
+        while True:
+            with suppress(TimeoutError):
+                return await asyncio.wait_for(seat.process.ending(), GIVE_UP_AFTER_S / 6)
+            for member in self._pools[seat.stage.name].members.values():
+                is_ours = member.pid == pid and member.host == socket.gethostname()
+                if is_ours and member.down_since and loop.time() - member.down_since > GIVE_UP_AFTER_S:
+                    return f"has been down for {GIVE_UP_AFTER_S} s"
 
     async def _refill(self, seat: _Seat) -> str | None:
         try:

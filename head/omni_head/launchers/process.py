@@ -1,7 +1,6 @@
 """One `omni-replica` process on this machine."""
 
 import asyncio
-import json
 import os
 import signal
 import socket
@@ -14,7 +13,7 @@ from typing import Self
 
 from omni_pipeline.errors import PipelineError
 from omni_pipeline.spec import Pipeline, StageSpec
-from omni_wire.launch import MAY_LOAD, decode_progress
+from omni_wire.launch import MAY_LOAD, decode_progress, encode_pipeline
 
 _EXIT_TIMEOUT_S = 3
 _STDERR = 2
@@ -32,6 +31,7 @@ class ReplicaProcess:
         process: subprocess.Popen[bytes],
         line: tuple[asyncio.StreamReader, asyncio.StreamWriter],
     ) -> None:
+        self.pid = process.pid
         self._stage = stage
         self._process = process
         self._reader, self._writer = line
@@ -63,7 +63,6 @@ class ReplicaProcess:
                 [
                     *(*replica_python(), "omni_replica", pipeline.origin.source, "--stage", stage.name),
                     *("--coordinator", ",".join(coordinators), "--log-level", log_level),
-                    *("--stage-overrides", json.dumps(pipeline.origin.overrides)),
                     *("--launcher-fd", str(theirs.fileno())),
                 ],
                 env=environment,
@@ -72,6 +71,7 @@ class ReplicaProcess:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the head, which then stops its replicas in order.
             )
+        line[1].write(encode_pipeline(pipeline))
         return cls(stage, process, line)
 
     async def next_step(self) -> None:

@@ -7,17 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from omni_pipeline import Audio, Chunk, InvalidRequest, PipelineError, Prompt
+from omni_pipeline.audio import change_speed
 from omni_pipeline.errors import unknown
+from omni_pipeline.sampling import DEFAULT_VOICE_NAMES
 from omni_pipeline.sources import PIPER_VOICE
 from omni_replica import Request, Stage
 from omni_replica.text import Sentences
 
 VOICES_REPOSITORY = "rhasspy/piper-voices"
-# OpenAI's clients must name a voice, and know only these. Each means the model's own.
-DEFAULT_VOICE_NAMES = (
-    *("default", "alloy", "ash", "ballad", "cedar", "coral", "echo"),
-    *("fable", "marin", "nova", "onyx", "sage", "shimmer", "verse"),
-)
 _PAUSE_S = 0.15
 
 
@@ -69,11 +66,13 @@ class Piper(Stage):
         if not any(character.isalnum() for character in sentence):
             return Chunk(text=sentence)
         config = self._voice.config
-        settings = SynthesisConfig(speaker, config.length_scale / speed, *self._noise)
+        settings = SynthesisConfig(speaker, config.length_scale, *self._noise)
         words = sentence.replace("[[", "[").replace("\0", " ")  # Piper takes [[...]] for raw phonemes.
         sounds = [part.audio_float_array for part in self._voice.synthesize(words, settings)]
-        pause = np.zeros(int(_PAUSE_S / speed * config.sample_rate), np.float32)
-        return Chunk(sentence, audio=Audio.from_samples(np.concatenate([*sounds, pause]), config.sample_rate))
+        pause = np.zeros(int(_PAUSE_S * config.sample_rate), np.float32)
+        sound = Audio.from_samples(np.concatenate([*sounds, pause]), config.sample_rate)
+        # Piper's own length_scale cannot shorten a phoneme below one frame, so it falls short of the speed.
+        return Chunk(sentence, audio=change_speed(sound, speed))
 
 
 def _find_voice(model: str, revision: str | None) -> Path:

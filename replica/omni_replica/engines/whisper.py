@@ -11,7 +11,8 @@ from omni_pipeline.audio import resample
 from omni_replica import Request, Stage
 from omni_replica.engines.weights import Dtype, load_model, loaded_revision
 
-_SILENCE = 1e-4  # Whisper makes words up for a recording with nothing in it.
+_SILENCE = 1e-3  # -60 dB. Whisper makes words up for a stretch with nothing in it.
+_SLACK_S = 1  # Its timestamps are only about this exact.
 _MAX_HINT_TOKENS = 223  # Half of the decoder's context, less the token that marks a hint.
 
 
@@ -51,7 +52,7 @@ class Whisper(Stage):
             except InvalidRequest as error:
                 results[index] = error
                 continue
-            if samples.size and np.abs(samples).max() > _SILENCE:
+            if not _is_silent(samples):
                 is_long = len(samples) > self._extractor.n_samples
                 groups[is_long, request.params.language, request.params.initial_prompt][index] = samples
         for (_, language, hint), clips in groups.items():
@@ -96,6 +97,30 @@ class Whisper(Stage):
             features.input_features.to(self.model.dtype),
             attention_mask=features.attention_mask,
             return_timestamps=is_long,
+            return_segments=is_long,
             **options,
         )
+        if is_long:
+            tokens = [
+                self._spoken(segments, clip) for segments, clip in zip(tokens["segments"], clips, strict=True)
+            ]
         return [text.strip() for text in self._processor.batch_decode(tokens, skip_special_tokens=True)]
+
+    def _spoken(self, segments: list[dict[str, Any]], clip: np.ndarray) -> list[int]:
+        rate = self._extractor.sampling_rate
+        return [
+            token
+            for segment in segments
+            if not _is_silent(
+                clip[
+                    max(0, int((segment["start"] - _SLACK_S) * rate)) : int(
+                        (segment["end"] + _SLACK_S) * rate
+                    )
+                ]
+            )
+            for token in segment["tokens"].tolist()
+        ]
+
+
+def _is_silent(samples: np.ndarray) -> bool:
+    return not samples.size or bool(np.abs(samples).max() < _SILENCE)

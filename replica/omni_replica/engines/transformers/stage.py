@@ -2,14 +2,17 @@
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing
-from typing import Any
+from typing import Annotated, Any
 
-from omni_pipeline import Chunk, InvalidRequest, Prompt, SamplingParams
+from msgspec import Meta
+
+from omni_pipeline import Chunk, InvalidRequest, PipelineError, Prompt, SamplingParams
 from omni_replica import Request, Stage
 from omni_replica.engines.transformers.answer import Answer
 from omni_replica.engines.weights import Dtype, load_model, loaded_revision
 
 _DEFAULT_CONTEXT = 4096
+_DEFAULT_COMPLETION_TOKENS = 16  # As OpenAI's. A base model seldom stops by itself.
 _MAX_CHARS_PER_TOKEN = 100
 
 
@@ -23,7 +26,7 @@ class Transformers(Stage):
         revision: str | None = None,
         device: str = "auto",
         dtype: Dtype = "auto",
-        max_model_len: int | None = None,
+        max_model_len: Annotated[int, Meta(ge=2)] | None = None,
         chat_template: str | None = None,
         trust_remote_code: bool = False,
     ) -> None:
@@ -37,7 +40,10 @@ class Transformers(Stage):
         self._tokenizer: Any = AutoTokenizer.from_pretrained(model, **hub_args)
         self._chat_template = chat_template or self._tokenizer.chat_template
         config = self.model.config.get_text_config()
-        self._context = max_model_len or getattr(config, "max_position_embeddings", _DEFAULT_CONTEXT)
+        limit = getattr(config, "max_position_embeddings", None)
+        self._context = max_model_len or limit or _DEFAULT_CONTEXT
+        if limit and self._context > limit:
+            raise PipelineError(f"max_model_len is {max_model_len}, but the model has only {limit} positions")
         self._vocabulary = self.model.get_input_embeddings().num_embeddings
         ends = self.model.generation_config.eos_token_id
         self._ends = {*(ends if isinstance(ends, list) else [ends]), self._tokenizer.eos_token_id}
@@ -90,7 +96,8 @@ class Transformers(Stage):
 
         if not self._chat_template:
             raise InvalidRequest(
-                "the model has no chat template; use /v1/completions, or set chat_template in engine_args",
+                "the model has no chat template; use /v1/completions or run --raw, "
+                "or set chat_template in engine_args",
                 param="messages",
             )
         try:
@@ -108,18 +115,20 @@ class Transformers(Stage):
 
     def _room(self, request: Request, prompt_tokens: int) -> int:
         room: int = self._context - prompt_tokens
-        wanted = request.params.max_tokens
+        wanted = request.params.max_tokens or (
+            room if request.prompt.messages else _DEFAULT_COMPLETION_TOKENS
+        )
         if room < 1:
             raise InvalidRequest(
                 f"the prompt has {prompt_tokens} tokens, but the model's context is {self._context}",
                 param=_prompt_field(request),
             )
-        if wanted and wanted > room:
+        if wanted > room and "max_tokens" in request.asked:
             raise InvalidRequest(
                 f"max_tokens is {wanted}, but the prompt's {prompt_tokens} tokens leave room for {room}",
                 param="max_tokens",
             )
-        return wanted or room
+        return min(wanted, room)
 
 
 def _prompt_field(request: Request) -> str:

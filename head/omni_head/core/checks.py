@@ -1,0 +1,35 @@
+"""What only the head can notice, since it sees all of a request's stages and its caller."""
+
+from omni_head.core.request import Run
+from omni_pipeline.errors import InvalidRequest, StageFailed
+from omni_pipeline.sampling import DEFAULT_VOICE_NAMES
+
+
+def unhonoured_parameter(run: Run, asked: tuple[str, ...]) -> InvalidRequest | None:
+    """A parameter must be obeyed by at least one of the stages that were given it.
+
+    A stage that has had no replica yet may still obey it. It is asked in its turn, when it starts.
+    """
+    request = run.request
+    for name in asked:
+        if name in (run.pool.honours or ()) or name == "seed":
+            continue
+        if name == "voice" and run.params.voice in DEFAULT_VOICE_NAMES:
+            continue
+        given = [
+            request.runs[stage] for stage, params in request.job.params.items() if name in params.given()
+        ]
+        if not any(other.pool.honours is None or name in other.pool.honours for other in given):
+            return InvalidRequest(f'stage "{run.name}" does not honour "{name}"', param=name)
+    return None
+
+
+def wrong_kind_of_output(run: Run) -> StageFailed | None:
+    """A final stage that made only items would otherwise look like an empty answer."""
+    kind, log = run.step.output, run.log
+    if kind not in ("text", "audio") or not (log and log[0].items):
+        return None
+    if any(chunk.text if kind == "text" else chunk.audio for chunk in log):
+        return None
+    wanted = "a str" if kind == "text" else "an Audio"
+    return StageFailed(f'stage "{run.name}" has final_output_type {kind}, so it must emit {wanted}')
