@@ -40,4 +40,4 @@ class Etcd:
         except OSError:
             return None
         records = [json.loads(base64.b64decode(pair["value"])) | pair for pair in pairs]
-        return {record["replica"]["pid"]: record for record in records}
+        return {record["replica"]["pid"]: record for record in records if "replica" in record}

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING
 import grpc
 
 from omni_coordinator.channel import open_channel
+from omni_coordinator.ledger import StageKey, to_proto
 from omni_pipeline.errors import NotFound, Unavailable
+from omni_pipeline.settings import Settings
 from omni_proto.v1 import coordinator_pb2 as pb
 from omni_proto.v1.coordinator_pb2_grpc import CoordinatorStub
 
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _RETRY_S = 0.5
-_DRAIN_TIMEOUT_S = 5
+_CALL_TIMEOUT_S = 5
 
 
 class Registration:
@@ -79,7 +81,7 @@ async def drain(addresses: Sequence[str], replica_id: str) -> None:
         try:
             async with open_channel(address) as channel:
                 await CoordinatorStub(channel).Drain(
-                    pb.DrainRequest(replica_id=replica_id), timeout=_DRAIN_TIMEOUT_S
+                    pb.DrainRequest(replica_id=replica_id), timeout=_CALL_TIMEOUT_S
                 )
             return
         except grpc.aio.AioRpcError as error:
@@ -88,6 +90,19 @@ async def drain(addresses: Sequence[str], replica_id: str) -> None:
     if problems:
         raise Unavailable(f"cannot drain {replica_id} ({'; '.join(problems)}); SIGTERM drains it too")
     raise NotFound(f'no replica "{replica_id}" is registered')
+
+
+async def publish(addresses: Sequence[str], key: StageKey, settings: Settings) -> bool:
+    """False if no coordinator could store them."""
+    message = pb.StageSettings(pipeline=key.pipeline, stage=key.stage, settings=to_proto(settings))
+    for address in addresses:
+        try:
+            async with open_channel(address) as channel:
+                await CoordinatorStub(channel).Publish(message, timeout=_CALL_TIMEOUT_S)
+            return True
+        except grpc.aio.AioRpcError as error:
+            log.debug("coordinator %s: %s", address, error.details())
+    return False
 
 
 async def _stay_connected(

@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import grpc
 
+from omni_coordinator.ledger import Ledger, Page, StageKey, from_proto, to_proto
 from omni_coordinator.registry import Entry, Registry
 from omni_coordinator.stores import Store, StoreLost
 from omni_proto.v1 import coordinator_pb2 as pb
@@ -16,7 +17,7 @@ from omni_proto.v1.coordinator_pb2_grpc import CoordinatorServicer
 log = logging.getLogger(__name__)
 
 Context = grpc.aio.ServicerContext[Any, Any]
-DRAIN_TIMEOUT_S = 3
+_WRITE_TIMEOUT_S = 3
 _STORE_RETRY_S = 0.5
 
 
@@ -48,6 +49,7 @@ class CoordinatorService(CoordinatorServicer):
         self._store = store
         self._only_pipeline = only_pipeline
         self._registry = Registry()
+        self._ledger = Ledger()
         self._pipelines = _Topics()
         self._replicas = _Topics()
         self._updated = asyncio.Event()
@@ -84,8 +86,9 @@ class CoordinatorService(CoordinatorServicer):
             stages.update(request.stages)
             while True:
                 while stages:
-                    stage = stages.pop()
-                    yield pb.Snapshot(stage=stage, replicas=self._registry.snapshot(request.pipeline, stage))
+                    key = StageKey(request.pipeline, stages.pop())
+                    replicas, settings = self._registry.snapshot(*key), to_proto(self._ledger.get(key))
+                    yield pb.Snapshot(stage=key.stage, replicas=replicas, settings=settings)
                 changed.clear()
                 await changed.wait()
 
@@ -93,15 +96,14 @@ class CoordinatorService(CoordinatorServicer):
         if self._registry.get(request.replica_id) is None:
             await context.abort(grpc.StatusCode.NOT_FOUND, f'no replica "{request.replica_id}" is registered')
         self._registry.drain(request.replica_id)
-        self._announce()
-        try:
-            async with asyncio.timeout(DRAIN_TIMEOUT_S):
-                while not self._registry.is_settled(request.replica_id):
-                    await self._updated.wait()
-        except TimeoutError:
-            reason = "the store cannot be written; the drain will take effect if it returns"
-            await context.abort(grpc.StatusCode.UNAVAILABLE, reason)
+        await self._until_stored(lambda: self._registry.is_settled(request.replica_id), context)
         return pb.DrainReply()
+
+    async def Publish(self, request: pb.StageSettings, context: Context) -> pb.PublishReply:
+        key = StageKey(request.pipeline, request.stage)
+        self._ledger.learn(key, from_proto(request.settings))
+        await self._until_stored(lambda: self._ledger.is_stored(key), context)
+        return pb.PublishReply()
 
     async def sync_with_store(self) -> None:
         """Runs until cancelled, through any outage."""
@@ -122,9 +124,22 @@ class CoordinatorService(CoordinatorServicer):
             self._following.clear()
             await asyncio.sleep(_STORE_RETRY_S)
 
-    def _store_changed(self, changes: Mapping[str, Entry | None], complete: bool) -> None:
+    async def _until_stored(self, is_stored: Callable[[], bool], context: Context) -> None:
+        self._announce()
+        try:
+            async with asyncio.timeout(_WRITE_TIMEOUT_S):
+                while not is_stored():
+                    await self._updated.wait()
+        except TimeoutError:
+            reason = "the store cannot be written; the change will be stored if it returns"
+            await context.abort(grpc.StatusCode.UNAVAILABLE, reason)
+
+    def _store_changed(
+        self, entries: Mapping[str, Entry | None], pages: Mapping[StageKey, Page | None], complete: bool
+    ) -> None:
         self._following.set()
-        self._registry.store_changed(changes, complete)
+        self._registry.store_changed(entries, complete)
+        self._ledger.store_changed(pages, complete)
         self._announce()
 
     async def _write_to_store(self) -> None:
@@ -132,6 +147,8 @@ class CoordinatorService(CoordinatorServicer):
             updated = self._updated
             for write in self._registry.writes():
                 await self._store.write(write)  # If it loses a race, the winner's change brings us back here.
+            for key, page in self._ledger.writes().items():
+                await self._store.write_page(key, page)
             await updated.wait()
 
     async def _follow_replica(self, report: pb.Replica, later: AsyncIterator[pb.Replica]) -> None:
@@ -151,5 +168,7 @@ class CoordinatorService(CoordinatorServicer):
         for replica in self._registry.take_changed():
             self._pipelines.publish(replica.pipeline, replica.stage)
             self._replicas.publish(replica.id)
+        for key in self._ledger.take_changed():
+            self._pipelines.publish(*key)
         self._updated.set()
         self._updated = asyncio.Event()

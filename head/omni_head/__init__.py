@@ -1,1 +1,9 @@
-"""The head: takes requests, and sees each one through the stages of a pipeline."""
+"""Run a pipeline from Python: `Omni` and `AsyncOmni`. docs/python-api.md is the guide."""
+
+from omni_head.api.asking import LoRARequest
+from omni_head.api.async_omni import AsyncOmni
+from omni_head.api.omni import Omni
+from omni_head.api.outputs import ModelConfig, OmniOutput, StageMetrics
+from omni_head.control.results import ReplicaResult
+
+__all__ = ["AsyncOmni", "LoRARequest", "ModelConfig", "Omni", "OmniOutput", "ReplicaResult", "StageMetrics"]

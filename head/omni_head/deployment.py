@@ -1,5 +1,6 @@
 """A head with what it needs around it: a coordinator, its own or not, and perhaps local replicas."""
 
+import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from omni_head.head import Head
 from omni_head.launchers.local import LocalLauncher
 from omni_loadbalancer.policies import find_policy
 from omni_pipeline.command import join_address
-from omni_pipeline.errors import PipelineError
+from omni_pipeline.errors import PipelineError, Unavailable
 from omni_pipeline.spec import Pipeline
 
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -37,6 +38,25 @@ class Deployment:
         """Returns once every local replica has loaded. Raises the error of the first that cannot."""
         if self.launcher:
             await self.launcher.start()
+
+    async def start_and_wait(self, timeout_s: float) -> None:
+        """Then waits until each stage has a replica up, unless the pipeline asks for none of it."""
+        await self.start_replicas()
+        pools = self.head.scheduler.pools
+
+        def missing() -> list[str]:
+            return [name for name in self.head.missing_stages if pools[name].stage.num_replicas]
+
+        try:
+            await asyncio.wait_for(self.head.until(lambda: not missing()), timeout_s)
+        except TimeoutError:
+            notes = [
+                f"; {m.id}: {m.reason}" for n in missing() for m in pools[n].members.values() if m.reason
+            ]
+            raise Unavailable(
+                f"after {timeout_s:g} s, coordinator {','.join(self.coordinators)} has shown no replica of "
+                f"{', '.join(missing())} that is up{''.join(notes[:1])}"
+            ) from None
 
 
 def check_policies(pipeline: Pipeline) -> None:

@@ -139,14 +139,18 @@ class Drill:
             async for deliveries in reply:
                 result.pause_s = max(result.pause_s, time.monotonic() - heard_at)
                 heard_at = time.monotonic()
-                for step, chunks in deliveries:
-                    texts[step.stage.name] = texts.get(step.stage.name, "") + "".join(map(_essence, chunks))
+                for run, chunks in deliveries:
+                    texts[run.name] = texts.get(run.name, "") + "".join(map(_essence, chunks))
         return texts
 
 
 def _essence(chunk: Chunk) -> str:
     """What must be the same every time. A voice may add noise, so a transcript stands for its sound."""
-    opaque = [*chunk.items, *([chunk.audio.pcm] if chunk.audio and not chunk.text else [])]
+    opaque = [
+        *chunk.items,
+        *(image.data for image in chunk.images),
+        *([chunk.audio.pcm] if chunk.audio and not chunk.text else []),
+    ]
     return chunk.text + "".join(f"{zlib.crc32(data):08x}" for data in opaque)
 
 

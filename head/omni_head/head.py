@@ -1,54 +1,23 @@
 """The scheduler on an event loop: gives it sockets and a clock, and lets callers await their output."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from random import Random
 from typing import Self
 
 from omni_coordinator import clients
+from omni_coordinator.ledger import StageKey, from_proto
 from omni_head.core.fleet import Dial, Knock, Send
 from omni_head.core.request import Delivery, Job, Request
 from omni_head.core.scheduler import Scheduler
-from omni_pipeline import Chunk
+from omni_head.reply import Reply
 from omni_pipeline.errors import NotFound, Unavailable
-from omni_pipeline.spec import Modality, Pipeline
+from omni_pipeline.settings import Settings
+from omni_pipeline.spec import Pipeline
 from omni_proto.v1.coordinator_pb2 import Snapshot
 from omni_wire.link import Dialer, answers_a_knock, new_context
-
-
-class Reply:
-    """A request's output. Leaving its `with` block before the end stops its work in every stage."""
-
-    def __init__(self, head: "Head", request: Request) -> None:
-        self.request = request
-        self._head = head
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._head.release(self.request)
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> list[Delivery]:
-        """All that has arrived since the last time. If the request failed, its error comes after that."""
-        while not (deliveries := self._head.take(self.request)):
-            if self.request.has_ended:
-                raise self.request.error or StopAsyncIteration
-            await self._head.news_of(self.request)
-        return deliveries
-
-    async def whole(self) -> dict[Modality, Chunk]:
-        """Waits for the end of a request that does not stream."""
-        if not self.request.has_ended:
-            await self._head.news_of(self.request)
-        if self.request.error:
-            raise self.request.error
-        return {run.step.output: Chunk.join(run.log) for run in self.request.runs.values() if run.step.output}
 
 
 class Head:
@@ -62,6 +31,8 @@ class Head:
         self._links: dict[str, Dialer] = {}
         self._knocks: dict[str, asyncio.Task[None]] = {}
         self._waiters: dict[Request, asyncio.Future[None]] = {}
+        self._published: dict[str, Settings] = {name: {} for name in self.scheduler.pools}
+        self._publishing: asyncio.Task[bool] | None = None
         self._flush_is_due = False
         self._conditions: dict[asyncio.Future[None], Callable[[], bool]] = {}
         self._timer = self._loop.call_later(0, self._tick)
@@ -70,21 +41,29 @@ class Head:
     def missing_stages(self) -> list[str]:
         return [name for name, pool in self.scheduler.pools.items() if not pool.up]
 
-    def submit(self, job: Job, parent: Reply | None = None) -> Reply:
+    def submit(self, *jobs: Job, as_companions: bool = False) -> Reply:
         """Raises Overloaded, or Unavailable if the head is draining. Later failures come from the reply."""
         if self.is_draining:
             raise Unavailable("this head is shutting down")
-        request = self.scheduler.submit(job, self._loop.time(), parent.request if parent else None)
+        requests = self.scheduler.submit_together(jobs, self._loop.time(), as_companions)
         self._flush_soon()
-        return Reply(self, request)
+        return Reply(self, requests)
+
+    @contextmanager
+    def changing(self) -> Iterator[float]:
+        """Around any other call to the scheduler: gives the time, and then acts on what has changed."""
+        yield self._loop.time()
+        self._flush_soon()
 
     def take(self, request: Request) -> list[Delivery]:
         if request.behind_since is not None:
             self._flush_soon()
         return self.scheduler.take(request, self._loop.time())
 
-    def news_of(self, request: Request) -> asyncio.Future[None]:
-        waiter = self._waiters[request] = self._loop.create_future()
+    def news_of(self, requests: list[Request]) -> asyncio.Future[None]:
+        waiter = self._loop.create_future()
+        for request in requests:
+            self._waiters[request] = waiter
         return waiter
 
     def release(self, request: Request) -> None:
@@ -92,6 +71,7 @@ class Head:
         if not request.has_ended:
             self._flush_soon()
         self.scheduler.release(request, self._loop.time())
+        request.streamed = None
         request.runs.clear()  # They point back at it, which would leave their logs to the cycle collector.
 
     async def until(self, condition: Callable[[], bool]) -> None:
@@ -108,6 +88,14 @@ class Head:
         if replica_id not in self.scheduler.fleet.members:
             raise NotFound(f'there is no replica "{replica_id}"')
         await clients.drain(self._coordinators, replica_id)
+
+    async def publish(self) -> bool:
+        """Gives a coordinator the settings that it lacks. False if none could store them."""
+        for stage, settings in self._unpublished():
+            if not await clients.publish(self._coordinators, StageKey(self.pipeline.name, stage), settings):
+                return False
+            self._published[stage] = settings
+        return True
 
     async def drain(self, grace_s: float) -> None:
         """Takes no more requests, and fails those that outlast `grace_s`."""
@@ -133,7 +121,7 @@ class Head:
             self.is_draining = True
             self.fail_requests()
             self._timer.cancel()
-            for task in (tasks := [watching, *self._knocks.values()]):
+            for task in (tasks := [watching, *self._knocks.values(), *filter(None, [self._publishing])]):
                 task.cancel()
             await asyncio.wait(tasks)
             self._flush()
@@ -141,7 +129,13 @@ class Head:
                 link.close()
             self._context.term()
 
+    def _unpublished(self) -> list[tuple[str, Settings]]:
+        pools = self.scheduler.pools.items()
+        return [(name, pool.settings) for name, pool in pools if pool.settings != self._published[name]]
+
     def _on_snapshot(self, snapshot: Snapshot) -> None:
+        self._published[snapshot.stage] = settings = from_proto(snapshot.settings)
+        self.scheduler.learn(snapshot.stage, settings, self._loop.time())
         self.scheduler.snapshot(snapshot.stage, snapshot.replicas, self._loop.time())
         self._flush()
 
@@ -157,6 +151,8 @@ class Head:
         self._timer = self._loop.call_later(self.scheduler.fleet.heartbeat_s, self._tick)
         self.scheduler.tick(self._loop.time())
         self._flush()
+        if (self._publishing is None or self._publishing.done()) and self._unpublished():
+            self._publishing = asyncio.create_task(self.publish())
 
     def _flush_soon(self) -> None:
         if not self._flush_is_due:

@@ -1,17 +1,23 @@
 """The vocabulary that heads, replicas and users' stages share."""
 
-from omni_pipeline.chunk import Audio, Chunk
-from omni_pipeline.errors import InvalidRequest, OmniError, PipelineError
-from omni_pipeline.prompt import Message, Prompt
+from omni_pipeline.chunk import Audio, Chunk, Image, Logprob, ToolCall
+from omni_pipeline.errors import EngineDead, EngineDown, InvalidRequest, OmniError, PipelineError
+from omni_pipeline.prompt import Attachment, Message, Prompt
 from omni_pipeline.sampling import SamplingParams
 
 __all__ = [
+    "Attachment",
     "Audio",
     "Chunk",
+    "EngineDead",
+    "EngineDown",
+    "Image",
     "InvalidRequest",
+    "Logprob",
     "Message",
     "OmniError",
     "PipelineError",
     "Prompt",
     "SamplingParams",
+    "ToolCall",
 ]

@@ -141,10 +141,15 @@ def encode(audio: Audio | None, format: str) -> bytes:
     return (encoder.write(audio) if audio else b"") + encoder.finish()
 
 
-def _wav(pcm16: bytes) -> bytes:
+def to_wav(audio: Audio) -> bytes:
+    levels = np.clip(np.nan_to_num(audio.samples) * 32768, -32768, 32767)
+    return _wav(levels.round().astype("<i2").tobytes(), audio.sample_rate)
+
+
+def _wav(pcm16: bytes, sample_rate: int = OUTPUT_RATE) -> bytes:
     file = io.BytesIO()
     with wave.open(file, "wb") as writer:
-        writer.setparams((1, 2, OUTPUT_RATE, 0, "NONE", ""))
+        writer.setparams((1, 2, sample_rate, 0, "NONE", ""))
         writer.writeframes(pcm16)
     return file.getvalue()
 

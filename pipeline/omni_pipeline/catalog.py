@@ -10,36 +10,70 @@ import msgspec
 ENTRY_POINT_GROUP = "omnifleet.engines"
 
 
-class BuiltinEngine(msgspec.Struct, frozen=True):
+class Task(msgspec.Struct, frozen=True):
     target: str
+    """The stage class, within omni_replica.engines."""
     stage_defaults: dict[str, Any]
+
+
+class BuiltinEngine(msgspec.Struct, frozen=True):
+    tasks: dict[str, Task]
     needs_modules: tuple[str, ...] = ()
 
+    def default_task(self, output: object) -> str:
+        """The first that produces `output`, or else the very first."""
+        fitting = (
+            n for n, task in self.tasks.items() if output in task.stage_defaults.get("produces", ("text",))
+        )
+        return next(fitting, next(iter(self.tasks)))
+
+
+_ANY_PROMPT = {"accepts": ("text", "image", "audio")}
+_EMBEDS = {"produces": ("embedding",), "max_concurrency": 256}
+_LISTENS = {"accepts": ("audio",), "stall_timeout_s": 900}
+_SPEAKS = {"produces": ("audio",), "max_concurrency": 32}
 
 BUILTIN_ENGINES = {
     "transformers": BuiltinEngine(
-        "omni_replica.engines.transformers:Transformers",
-        {"max_concurrency": 32},
+        {
+            "generate": Task("transformers:Transformers", {"max_concurrency": 32}),
+            "embed": Task("transformers:Embedder", _EMBEDS),
+        },
         ("torch", "transformers"),
     ),
-    "whisper": BuiltinEngine(
-        "omni_replica.engines.whisper:Whisper",
-        {"accepts": ("audio",), "stall_timeout_s": 900},
-        ("torch", "transformers"),
+    "vllm": BuiltinEngine(
+        {
+            "generate": Task("vllm:Generate", _ANY_PROMPT | {"max_concurrency": 256}),
+            "embed": Task("vllm:Embed", _EMBEDS),
+            "prefill": Task("vllm:Prefill", _ANY_PROMPT | {"max_concurrency": 64}),
+            "decode": Task("vllm:Decode", {"max_concurrency": 256}),
+        },
+        ("vllm",),
     ),
-    "piper": BuiltinEngine(
-        "omni_replica.engines.piper:Piper",
-        {"produces": ("audio",), "max_concurrency": 32},
-        ("piper",),
+    "openai": BuiltinEngine(
+        {
+            "chat": Task("openai:Chat", _ANY_PROMPT | {"max_concurrency": 256}),
+            "embed": Task("openai:Embed", _EMBEDS),
+            "speech": Task("openai:Speech", _SPEAKS),
+            "transcription": Task("openai:Transcription", _LISTENS),
+            "images": Task("openai:Images", {"produces": ("image",), "stall_timeout_s": 900}),
+        }
     ),
-    "synthetic": BuiltinEngine("omni_replica.engines.synthetic:Synthetic", {"max_concurrency": 4096}),
+    "whisper": BuiltinEngine({"transcription": Task("whisper:Whisper", _LISTENS)}, ("torch", "transformers")),
+    "piper": BuiltinEngine({"speech": Task("piper:Piper", _SPEAKS)}, ("piper",)),
+    "synthetic": BuiltinEngine({"generate": Task("synthetic:Synthetic", {"max_concurrency": 4096})}),
 }
 
 
-def named_engines() -> dict[str, str]:
-    """Each engine that has a short name, with its `module:Class`."""
-    plugins = {point.name: point.value for point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)}
-    return plugins | {name: engine.target for name, engine in BUILTIN_ENGINES.items()}
+def plugin_engines() -> dict[str, str]:
+    """The engines that other packages have given a short name, each with its `module:Class`."""
+    return {point.name: point.value for point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)}
+
+
+def engine_class_name(engine: str, task: str | None) -> str:
+    if engine in BUILTIN_ENGINES and task:
+        return f"omni_replica.engines.{BUILTIN_ENGINES[engine].tasks[task].target}"
+    return engine if ":" in engine else plugin_engines()[engine]
 
 
 def missing_extras(engines: Iterable[str]) -> str | None:

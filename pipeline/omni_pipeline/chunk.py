@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 
 if TYPE_CHECKING:
     import numpy as np
+    import PIL.Image
     from numpy.typing import ArrayLike, NDArray
 
 SAMPLE_BYTES = 4
@@ -46,8 +48,77 @@ class Audio(msgspec.Struct, frozen=True, array_like=True, gc=False):
             raise ValueError(f"cannot join audio at different sample rates: {sorted(rates)}")
         return cls(b"".join(part.pcm for part in parts), rates.pop())
 
+    def to_wav(self) -> bytes:
+        """A 16-bit file, at its own sample rate."""
+        from omni_pipeline import audio
+
+        return audio.to_wav(self)
+
     def __repr__(self) -> str:
         return f"Audio({self.seconds:.2f} s at {self.sample_rate} Hz)"
+
+
+class Image(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A picture, as the bytes of a PNG, JPEG or WebP file."""
+
+    data: bytes
+
+    @classmethod
+    def from_pil(cls, picture: PIL.Image.Image) -> Image:
+        from omni_pipeline import images
+
+        return images.encode(picture, "png")
+
+    def to_pil(self) -> PIL.Image.Image:
+        """Upright, and in RGB."""
+        from omni_pipeline import images
+
+        return images.decode(self)
+
+    @property
+    def format(self) -> str:
+        return {b"\x89": "png", b"\xff": "jpeg"}.get(self.data[:1], "webp")
+
+    def __repr__(self) -> str:
+        return f"Image({len(self.data):,} bytes of {self.format})"
+
+
+class Logprob(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+    """A token, and in `top` the likeliest ones for its position."""
+
+    token_id: int | None
+    text: str
+    logprob: float
+    top: tuple[Logprob, ...] = ()
+
+
+class ToolCall(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A call of a function, or a piece of one. The pieces of a call have the same `index`."""
+
+    index: int
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
+
+    def as_openai(self) -> dict[str, Any]:
+        """Clients join the pieces' strings, so a piece has only what is new."""
+        function = ({"name": self.name} if self.name else {}) | {"arguments": self.arguments}
+        return ({"id": self.id, "type": "function"} if self.id else {}) | {"function": function}
+
+    @classmethod
+    def assemble(cls, pieces: Sequence[ToolCall]) -> tuple[ToolCall, ...]:
+        calls: dict[int, list[ToolCall]] = {}
+        for piece in pieces:
+            calls.setdefault(piece.index, []).append(piece)
+        return tuple(
+            cls(
+                index,
+                next((piece.id for piece in call if piece.id), ""),
+                next((piece.name for piece in call if piece.name), ""),
+                "".join(piece.arguments for piece in call),
+            )
+            for index, call in calls.items()
+        )
 
 
 class Chunk(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
@@ -61,18 +132,32 @@ class Chunk(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc
     token_ids: tuple[int, ...] = ()
     audio: Audio | None = None
     items: tuple[Any, ...] = ()
+    logprobs: tuple[Logprob, ...] = ()
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    images: tuple[Image, ...] = ()
+    embedding: tuple[float, ...] = ()
+    prompt_logprobs: tuple[Logprob, ...] = ()
 
     @classmethod
     def join(cls, chunks: Sequence[Chunk]) -> Chunk:
         if len(chunks) == 1:
             return chunks[0]
-        sounds = [chunk.audio for chunk in chunks if chunk.audio is not None]
-        return cls(
-            "".join([chunk.text for chunk in chunks]),
-            tuple([token for chunk in chunks for token in chunk.token_ids]),
-            Audio.join(sounds) if sounds else None,
-            tuple([item for chunk in chunks for item in chunk.items]),
-        )
+        fields: list[Any] = []
+        columns = zip(*map(msgspec.structs.astuple, chunks), strict=True)
+        for column, nothing in zip(columns, _EMPTY_FIELDS, strict=False):
+            if not any(column):
+                fields.append(nothing)
+            elif nothing is None:
+                fields.append(Audio.join(list(filter(None, column))))
+            else:
+                fields.append("".join(column) if nothing == "" else tuple(chain.from_iterable(column)))
+        return cls(*fields)
 
     def __bool__(self) -> bool:
-        return bool(self.text or self.token_ids or self.items or (self.audio and self.audio.pcm))
+        return bool(self.text) or any(
+            field.pcm if isinstance(field, Audio) else field for field in msgspec.structs.astuple(self)
+        )
+
+
+_EMPTY_FIELDS = msgspec.structs.astuple(Chunk())

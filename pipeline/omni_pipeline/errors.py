@@ -54,9 +54,19 @@ class TimedOut(OmniError):
 
 
 class Aborted(OmniError):
-    """The caller gave the request up."""
+    """The caller gave the request up, or an operator paused its stage."""
 
     code = "aborted"
+
+
+class EngineDown(OmniError):
+    """A stage raises this when it can serve nobody. Its requests move, until `check_health` passes again."""
+
+    code = "engine_down"
+
+
+class EngineDead(EngineDown):
+    """Like EngineDown, but for good: the replica exits."""
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:

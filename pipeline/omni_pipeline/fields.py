@@ -44,7 +44,7 @@ def _convert(key: str, value: object, kind: Any, complain: Complain) -> Any:
         )
         return kind(**inner)
     try:
-        return msgspec.convert(value, kind)
+        return msgspec.convert(value, kind, str_keys=True)
     except msgspec.ValidationError as error:
         raise complain((key,), f"{key}: {_explain(error, value, kind)}") from None
 

@@ -9,9 +9,10 @@ from typing import Any
 
 import msgspec
 
-from omni_pipeline.catalog import BUILTIN_ENGINES, named_engines
+from omni_pipeline.catalog import BUILTIN_ENGINES, plugin_engines
 from omni_pipeline.errors import PipelineError, unknown
-from omni_pipeline.fields import check_fields, field_types
+from omni_pipeline.fields import Complain, check_fields, field_types
+from omni_pipeline.sampling import NO_PARAMS
 from omni_pipeline.sources import read_source
 from omni_pipeline.spec import INHERITED_KEYS, KeyPath, Origin, Pipeline, PipelineSpec, StageSpec, stage_index
 
@@ -23,10 +24,21 @@ _TOP_KEYS = (
 _DEVICE = re.compile(r"\d+|(GPU|MIG)-[\w/-]+")
 
 
-def load_pipeline(source: str, overrides: Mapping[str, Any] | None = None) -> Pipeline:
-    """Loads no model. Raises a PipelineError that names the place of the first fault."""
-    data, places, folder = read_source(source)
-    origin = Origin(source, dict(overrides or {}), str(folder), places)
+def load_pipeline(
+    source: str,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    overrides_name: str = OVERRIDES,
+    keywords: dict[str, Any] | None = None,
+) -> Pipeline:
+    """Loads no model. Raises a PipelineError that names the place of the first fault.
+
+    `keywords` change the only stage, or else each one that runs a language model. `overrides` come after.
+    """
+    overrides = dict(overrides or {})
+    engines = (each.get("engine") for each in (*overrides.values(), keywords) if isinstance(each, dict))
+    data, places, folder = read_source(source, next(filter(None, engines), None))
+    origin = Origin(source, overrides, str(folder), places)
     top = check_fields(
         data, _TOP_KEYS, lambda key, problem: PipelineError(f"{origin.place(*key)}: {problem}")
     )
@@ -35,7 +47,9 @@ def load_pipeline(source: str, overrides: Mapping[str, Any] | None = None) -> Pi
             raise PipelineError(f'{origin.place(key)}: a pipeline needs "{key}"')
 
     entries = top.pop("stages")
-    _apply_overrides(entries, origin)
+    if keywords:
+        _apply(dict.fromkeys(_language_stages(entries), keywords), entries, origin, "keywords")
+    _apply(overrides, entries, origin, overrides_name)
     inherited = {key: top.pop(key) for key in INHERITED_KEYS if key in top}
     stages: list[StageSpec] = []
     for entry in entries:
@@ -50,6 +64,7 @@ def load_pipeline(source: str, overrides: Mapping[str, Any] | None = None) -> Pi
     _check_graph(pipeline)
     for stage in stages:
         _check_stage(pipeline, stage)
+    pipeline = _pair_prefill_with_decode(pipeline)
     try:
         msgspec.msgpack.encode(pipeline)
     except (TypeError, ValueError, OverflowError) as error:
@@ -59,7 +74,7 @@ def load_pipeline(source: str, overrides: Mapping[str, Any] | None = None) -> Pi
 
 def parse_overrides(text: str | None) -> dict[str, Any]:
     try:
-        overrides = json.loads(text or "{}", object_pairs_hook=_without_duplicates)
+        overrides = json.loads(text or "{}", object_pairs_hook=without_duplicates)
     except ValueError as error:
         raise PipelineError(f"{OVERRIDES}: not valid JSON: {error}") from None
     if not isinstance(overrides, dict):
@@ -67,30 +82,42 @@ def parse_overrides(text: str | None) -> dict[str, Any]:
     return overrides
 
 
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     for key, count in Counter(key for key, _ in pairs).items():
         if count > 1:
             raise ValueError(f'key "{key}" is set twice')
     return dict(pairs)
 
 
-def _apply_overrides(entries: list[Any], origin: Origin) -> None:
+def _language_stages(entries: list[Any]) -> list[str]:
+    engines = [entry.get("engine") if isinstance(entry, dict) else None for entry in entries]
+    chosen = [
+        str(i) for i, engine in enumerate(engines) if len(entries) == 1 or engine in ("vllm", "transformers")
+    ]
+    if not chosen:
+        raise PipelineError("no stage runs a language model, so engine keywords belong in stage_overrides")
+    return chosen
+
+
+def _apply(overrides: dict[str, Any], entries: list[Any], origin: Origin, place: str) -> None:
     names = [str(entry.get("name")) if isinstance(entry, dict) else "" for entry in entries]
-    for stage, changes in origin.overrides.items():
+    for stage, changes in overrides.items():
         try:
             index = stage_index(names, str(stage))
         except PipelineError as error:
-            raise PipelineError(f"{OVERRIDES}: {error}") from None
+            raise PipelineError(f"{place}: {error}") from None
         if not isinstance(changes, dict):
-            raise PipelineError(f'{OVERRIDES}: stage "{names[index]}": expected a mapping, got {changes!r}')
-        entries[index] = _merge(entries[index], changes, ("stages", index), origin.places)
+            raise PipelineError(f'{place}: stage "{names[index]}": expected a mapping, got {changes!r}')
+        changed: list[KeyPath] = []
+        entries[index] = _merge(entries[index], changes, ("stages", index), changed)
+        origin.places.update(dict.fromkeys(changed, place))
 
 
-def _merge(base: Any, changes: Any, path: KeyPath, places: dict[KeyPath, str]) -> Any:
-    if not (isinstance(base, dict) and isinstance(changes, dict)):
-        places[path] = OVERRIDES
+def _merge(base: Any, changes: Any, path: KeyPath, changed: list[KeyPath]) -> Any:
+    if not isinstance(changes, dict) or not isinstance(base, dict):
+        changed.append(path)
         return changes
-    return base | {key: _merge(base.get(key), value, (*path, key), places) for key, value in changes.items()}
+    return base | {key: _merge(base.get(key), value, (*path, key), changed) for key, value in changes.items()}
 
 
 def _read_stage(entry: Any, above: list[StageSpec], inherited: dict[str, Any], origin: Origin) -> StageSpec:
@@ -113,11 +140,19 @@ def _read_stage(entry: Any, above: list[StageSpec], inherited: dict[str, Any], o
         raise complain(("name",), "another stage has this name")
 
     defaults: dict[str, Any] = {"inputs": (above[-1].name,) if above else ()}
-    if given["engine"] in BUILTIN_ENGINES:
-        defaults |= BUILTIN_ENGINES[given["engine"]].stage_defaults
-    elif "final_output_type" in given:
-        defaults["produces"] = (given["final_output_type"],)
-    return StageSpec(**defaults | inherited | given)
+    return StageSpec(**defaults | _engine_defaults(given, complain) | inherited | given)
+
+
+def _engine_defaults(given: dict[str, Any], complain: Complain) -> dict[str, Any]:
+    output = given.get("final_output_type")
+    if (engine := BUILTIN_ENGINES.get(given["engine"])) is None:
+        if "task" in given:
+            raise complain(("task",), "task: only built-in engines have tasks")
+        return {"produces": (output,)} if output else {}
+    task = given.get("task") or engine.default_task(output)
+    if task not in engine.tasks:
+        raise complain(("task",), f'engine "{given["engine"]}": {unknown("task", task, engine.tasks)}')
+    return engine.tasks[task].stage_defaults | {"task": task}
 
 
 def _check_graph(pipeline: Pipeline) -> None:
@@ -143,9 +178,9 @@ def _check_stage(pipeline: Pipeline, stage: StageSpec) -> None:
     if (
         ":" not in stage.engine
         and stage.engine not in BUILTIN_ENGINES
-        and stage.engine not in named_engines()
+        and stage.engine not in plugin_engines()
     ):
-        problem = unknown("engine", stage.engine, named_engines())
+        problem = unknown("engine", stage.engine, [*BUILTIN_ENGINES, *plugin_engines()])
         raise complain("engine", f"{problem}; your own is package.module:Class or file.py:Class")
     if stage.final_output_type and stage.final_output_type not in stage.produces:
         raise complain(
@@ -164,3 +199,26 @@ def _check_stage(pipeline: Pipeline, stage: StageSpec) -> None:
         raise complain("devices", f'devices: expected GPU numbers such as "0,1", got {stage.devices!r}')
     if 0 < replicas < len(devices) and len(devices) % replicas:
         raise complain("devices", f"devices: {len(devices)} GPUs do not divide among {replicas} replicas")
+
+
+def _pair_prefill_with_decode(pipeline: Pipeline) -> Pipeline:
+    """Both must build the very same prompt, so a prefill stage takes its decode stage's parameters."""
+    stages = []
+    for stage in pipeline.stages:
+        if stage.task == "decode" and [pipeline.stage(name).task for name in stage.inputs] != ["prefill"]:
+            raise pipeline.error(stage, ("task",), 'a decode stage needs one input, with "task: prefill"')
+        if stage.task == "prefill":
+            readers = [other for other in pipeline.stages if stage.name in other.inputs]
+            if [reader.task for reader in readers] != ["decode"] or stage.final_output_type:
+                raise pipeline.error(
+                    stage, ("task",), 'a prefill stage feeds only one stage, with "task: decode"'
+                )
+            shared = {
+                key: getattr(readers[0], key) for key in ("default_sampling_params", "fixed_sampling_params")
+            }
+            for key in shared:
+                if getattr(stage, key) not in (NO_PARAMS, False):
+                    raise pipeline.error(stage, (key,), f'{key}: set it on "{readers[0].name}", for the pair')
+            stage = msgspec.structs.replace(stage, **shared)
+        stages.append(stage)
+    return msgspec.structs.replace(pipeline, stages=tuple(stages))

@@ -6,6 +6,7 @@ from collections.abc import Collection
 import msgspec
 
 from omni_pipeline.errors import InvalidRequest
+from omni_pipeline.prompt import Prompt
 from omni_pipeline.spec import Modality, Pipeline, StageSpec
 
 
@@ -44,6 +45,20 @@ def route_to_every_output(pipeline: Pipeline, given: Modality) -> Route:
             f'no stage of pipeline "{pipeline.name}" that {given} reaches has a final output'
         )
     return _prune(reached, outputs)
+
+
+def final_outputs(pipeline: Pipeline, given: Modality) -> tuple[Modality, ...]:
+    return tuple(dict.fromkeys(step.output for step in route_to_every_output(pipeline, given) if step.output))
+
+
+def modality_of(prompt: Prompt) -> Modality:
+    """What decides where a prompt enters."""
+    return "audio" if prompt.audio else "image" if prompt.has_images else "text"
+
+
+def check_images_are_seen(prompt: Prompt, route: Route) -> None:
+    if prompt.has_images and not any("image" in step.stage.accepts for step in route):
+        raise InvalidRequest("no stage that this request passes through accepts images", param="messages")
 
 
 def speech_route(pipeline: Pipeline) -> Route:

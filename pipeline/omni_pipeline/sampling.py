@@ -7,12 +7,22 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
+from omni_pipeline.errors import InvalidRequest
+
 MaxTokens = Annotated[int, Meta(ge=1, le=2**31)]
 Temperature = Annotated[float, Meta(ge=0, le=2)]
 TopP = Annotated[float, Meta(ge=0, le=1)]
 TopK = Annotated[int, Meta(ge=-1, le=2**31)]
 Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Speed = Annotated[float, Meta(ge=0.25, le=4)]
+Choices = Annotated[int, Meta(ge=1, le=128)]
+Natural = Annotated[int, Meta(ge=0, lt=2**31)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+RepetitionPenalty = Annotated[float, Meta(gt=0, le=100)]
+TopLogprobs = Annotated[int, Meta(ge=0, le=1000)]
+LogitBias = dict[Natural, Annotated[float, Meta(ge=-100, le=100)]]
+Dimensions = Annotated[int, Meta(ge=1, lt=2**31)]
+Size = Annotated[str, Meta(pattern=r"^\d{1,6}x\d{1,6}$")]
 _StopString = Annotated[str, Meta(min_length=1, max_length=256)]
 Stop = _StopString | Annotated[tuple[_StopString, ...], Meta(max_length=16)]
 
@@ -26,18 +36,50 @@ DEFAULT_VOICE_NAMES = (
 class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A field left at None falls to the stage's `default_sampling_params`, and then to its engine."""
 
+    n: Choices | None = None
+    seed: Seed | None = None
+    lora: str | None = None
+    data_parallel_rank: Natural | None = None
+    extra: dict[str, Any] | None = None
+
+    # Text
     max_tokens: MaxTokens | None = None
+    min_tokens: Natural | None = None
     temperature: Temperature | None = None
     top_p: TopP | None = None
     top_k: TopK | None = None
+    min_p: TopP | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: RepetitionPenalty | None = None
+    logit_bias: LogitBias | None = None
+    allowed_token_ids: tuple[Natural, ...] | None = None
+    bad_words: tuple[str, ...] | None = None
     stop: Stop | None = None
-    seed: Seed | None = None
+    stop_token_ids: tuple[Natural, ...] | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
     ignore_eos: bool | None = None
+    logprobs: TopLogprobs | None = None
+    prompt_logprobs: TopLogprobs | None = None
+    response_format: dict[str, Any] | None = None
+    structured_outputs: dict[str, Any] | None = None
+    tools: tuple[dict[str, Any], ...] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    # Speech
     voice: str | None = None
     speed: Speed | None = None
     language: str | None = None
     initial_prompt: str | None = None
-    extra: dict[str, Any] | None = None
+
+    # Embeddings
+    dimensions: Dimensions | None = None
+
+    # Images
+    size: Size | None = None
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
@@ -52,3 +94,41 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
 
 
 NO_PARAMS = SamplingParams()
+
+# A caller who sends one of these asks for nothing, so it does not matter whether any stage obeys.
+_NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("min_tokens", "min_p", "presence_penalty", "frequency_penalty"), (0,)),
+    **dict.fromkeys(("repetition_penalty", "speed"), (1,)),
+    **dict.fromkeys(("allowed_token_ids", "bad_words", "stop", "stop_token_ids", "tools"), ((),)),
+    **dict.fromkeys(("logit_bias", "chat_template_kwargs", "extra"), ({},)),
+    **dict.fromkeys(("ignore_eos", "include_stop_str_in_output"), (False,)),
+    "skip_special_tokens": (True,),
+    "parallel_tool_calls": (True, False),
+    "response_format": ({"type": "text"},),
+    "tool_choice": ("none", "auto"),
+    "voice": DEFAULT_VOICE_NAMES,
+}
+_MAX_DEPTH = 100
+
+
+def asks_for_nothing(name: str, value: Any) -> bool:
+    return value in _NEUTRAL_VALUES.get(name, ())
+
+
+def check_free_form(params: SamplingParams) -> SamplingParams:
+    """What the types cannot say: that a replica will be able to read the fields that may hold anything."""
+    for name, value in params.given().items():
+        if isinstance(value, dict | tuple) and (problem := _unsendable(value, 0)):
+            raise InvalidRequest(f"{name}: {problem}", param=name)
+    return params
+
+
+def _unsendable(value: Any, depth: int) -> str | None:
+    if isinstance(value, dict | list | tuple):
+        if depth > _MAX_DEPTH:
+            return f"nested more than {_MAX_DEPTH} deep"
+        inner = (*value, *value.values()) if isinstance(value, dict) else value
+        return next(filter(None, (_unsendable(each, depth + 1) for each in inner)), None)
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        return "a number does not fit in 64 bits"
+    return None

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from omni_pipeline import hub
 from omni_pipeline.document import read_yaml
 from omni_pipeline.errors import PipelineError, unknown
 from omni_pipeline.spec import KeyPath
@@ -15,8 +16,11 @@ PIPER_VOICE = re.compile(r"(?P<locale>(?P<language>[a-z]{2,3})_[A-Z]{2})-(?P<nam
 MAX_FILE_BYTES = 1 << 20
 
 
-def read_source(source: str) -> tuple[Any, dict[KeyPath, str], Path]:
-    """The pipeline as plain data, the places of its keys, and the folder that its paths start from."""
+def read_source(source: str, engine: object = None) -> tuple[Any, dict[KeyPath, str], Path]:
+    """The pipeline as plain data, the places of its keys, and the folder that its paths start from.
+
+    `engine` is the one that the user has chosen for a model, if any.
+    """
     path = Path(source)
     bundled = {file.stem: file for file in sorted(BUNDLED.glob("*.yaml"))}
     if path.is_file() and path.suffix != ".onnx":
@@ -26,13 +30,13 @@ def read_source(source: str) -> tuple[Any, dict[KeyPath, str], Path]:
     if path.suffix in (".yaml", ".yml", ".json") or (source.startswith(("/", ".")) and not path.exists()):
         raise PipelineError(f"{source}: no such file or folder")
     try:
-        engine = _engine_for(source)
+        stage = _stage_for(source, engine)
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise PipelineError(
             f"{unknown('pipeline', source, bundled)}. It is not a file, nor a model that loads: {reason}"
         ) from None
-    return {"name": source, "stages": [{"name": "model", "engine": engine, "model": source}]}, {}, Path.cwd()
+    return {"name": source, "stages": [{"name": "model", "model": source} | stage]}, {}, Path.cwd()
 
 
 def _read_file(path: Path, name: str) -> tuple[Any, dict[KeyPath, str]]:
@@ -46,20 +50,22 @@ def _read_file(path: Path, name: str) -> tuple[Any, dict[KeyPath, str]]:
     return read_yaml(content, name)
 
 
-def _engine_for(model: str) -> str:
+def _stage_for(model: str, engine: object) -> dict[str, Any]:
+    if engine not in (None, "transformers", "vllm"):  # Its model may be on no hub.
+        return {"engine": engine}
     if model.endswith(".onnx") or PIPER_VOICE.fullmatch(model):
-        return "piper"
-    if Path(model).is_dir():
-        config = Path(model, "config.json")
-    else:
-        from huggingface_hub import hf_hub_download
-
-        config = Path(hf_hub_download(model, "config.json"))
+        return {"engine": "piper"}
+    if (config := hub.fetch(model, "config.json")) is None:
+        raise ValueError("it has no config.json")
     match json.loads(config.read_bytes()):
         case {"model_type": "whisper"}:
-            return "whisper"
+            return {"engine": "whisper"}
         case {"is_encoder_decoder": True}:
             raise PipelineError(
                 f"{model}: no built-in engine runs an encoder-decoder model, other than Whisper"
             )
-    return "transformers"
+        case {"architectures": [str(name), *_]} if (
+            name.endswith(("Model", "MaskedLM")) and "LMHead" not in name
+        ):
+            return {"engine": "transformers", "task": "embed"}
+    return {"engine": "transformers"}

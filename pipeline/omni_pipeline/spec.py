@@ -10,7 +10,7 @@ from omni_pipeline.sampling import NO_PARAMS, SamplingParams
 
 Modality = Literal["text", "audio", "image", "video", "latent", "embedding"]
 Recovery = Literal["continue", "replay", "restart"]
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
 Seconds = Annotated[float, Meta(gt=0, le=1e7)]
 Count = Annotated[int, Meta(ge=0, le=1_000_000)]
 PositiveCount = Annotated[int, Meta(ge=1, le=1_000_000)]
@@ -19,6 +19,7 @@ PositiveCount = Annotated[int, Meta(ge=1, le=1_000_000)]
 class StageSpec(msgspec.Struct, frozen=True, kw_only=True):
     name: Annotated[str, Meta(pattern=r"^[^\W\d][\w.-]*$", max_length=63)]
     engine: str
+    task: str | None = None
     model: str | None = None
     revision: str | None = None
     engine_args: dict[str, Any] = {}
@@ -102,6 +103,12 @@ class Pipeline(PipelineSpec, frozen=True, kw_only=True):
         names = [stage.name for stage in self.stages]
         return self.stages[stage_index(names, name_or_index)]
 
+    def decoder_of(self, stage: StageSpec) -> StageSpec:
+        """A prefill stage and its decode stage take one set of parameters. Any other stage is on its own."""
+        if stage.task != "prefill":
+            return stage
+        return next(other for other in self.stages if stage.name in other.inputs)
+
     def error(self, stage: StageSpec, key: KeyPath, problem: str) -> PipelineError:
         place = self.origin.place("stages", self.stages.index(stage), *key)
         return PipelineError(f'{place}: stage "{stage.name}": {problem}')
@@ -112,6 +119,7 @@ class Pipeline(PipelineSpec, frozen=True, kw_only=True):
             "pipeline": self.name,
             "stage": stage.name,
             "engine": stage.engine,
+            "task": stage.task,
             "model": stage.model,
             "revision": stage.revision,
         }

@@ -5,10 +5,14 @@ Frames, the runner's reports and the time go in. Frames and orders for the runne
 
 import logging
 from collections import Counter
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from typing import Literal
 
+from msgspec.structs import replace
+
 from omni_pipeline import Chunk
+from omni_pipeline.settings import Settings, Wishes, merge
 from omni_wire import messages as wire
 from omni_wire.codec import TO_HEAD, TO_REPLICA, BadFrame, Frame, OtherProtocol
 from omni_wire.session import FrameLost, Pulse, Session
@@ -39,9 +43,13 @@ class Slot:
     aborted: bool = False
 
 
+_AboutAnAttempt = wire.Submit | wire.Feed | wire.Credit | wire.Abort | wire.Acquit
 Order = tuple[Slot, wire.Submit | wire.Feed | wire.Credit | wire.Abort]
+Outcomes = Mapping[str, wire.Outcome]
 Report = tuple[Slot, Chunk, int] | tuple[Slot, wire.Done | wire.Failed, None]
 """A chunk and its weight, or the ending that comes once for each slot. No weight means mere progress."""
+CANNOT_RESUME = Chunk()
+"""Reported with no weight, before the first output of an attempt that no other could continue."""
 
 
 class Admission:
@@ -55,7 +63,10 @@ class Admission:
         stall_timeout_s: float,
     ) -> None:
         self.phase: Literal["up", "draining", "drained"] = "up"
-        self.is_stuck = False
+        self.has_failed = False
+        """It leaves because something is wrong."""
+        self.sickness: str | None = None
+        self.standing = wire.Standing()
         self.load = 0
         self.dropped_frames: Counter[str] = Counter()
         self.peers: dict[bytes, Peer] = {}
@@ -71,6 +82,7 @@ class Admission:
         self._to_flush: dict[Peer, None] = {}
         self._frames: list[tuple[bytes, bytearray]] = []
         self._orders: list[Order] = []
+        self._calls: list[tuple[Peer, wire.Call]] = []
 
     @property
     def tick_interval(self) -> float:
@@ -111,10 +123,30 @@ class Admission:
                 if weight:
                     output.chunks.append(event)  # type: ignore[arg-type]
                     output.weight += weight
+                elif event is CANNOT_RESUME:
+                    output.can_resume = False
 
     def head_lost(self, name: bytes, now: float) -> None:
         if peer := self.peers.get(name):
             self._close(peer, "its connection has closed", now)
+
+    def fall_sick(self, reason: str, now: float, *, for_good: bool) -> None:
+        """To its heads this is a crash, since one of the requests may have been the cause."""
+        self.sickness = reason
+        for peer in list(self.peers.values()):
+            self._part(peer, reason, now)
+        if for_good:
+            self.phase, self.has_failed = "drained", True
+
+    def settled(self, settings: Settings, is_asleep: bool, loras: Set[str], outcomes: Outcomes) -> None:
+        """The stage has done what it can about `settings`, which may since have changed."""
+        known = self.standing.settings
+        is_held = is_asleep or Wishes(known).holds
+        self._stand(wire.Standing(known, settings == known, is_held, frozenset(loras), dict(outcomes)))
+
+    def answer(self, peer: Peer, call: wire.Call, outcome: wire.Outcome) -> None:
+        if self.peers.get(peer.name) is peer:
+            self._send(peer, wire.Result(call.id, outcome))
 
     def drain(self, now: float) -> None:
         if self.phase == "up":
@@ -144,11 +176,11 @@ class Admission:
         for slot in self._stopping if missed else ():
             self._stopping[slot] += missed
         oldest = next(iter(self._stopping.values()), now)
-        if now - oldest > self._stall_timeout_s and not self.is_stuck:
+        if now - oldest > self._stall_timeout_s and not self.has_failed:
             log.error(
                 "leaving: stage code still runs %g s after its request was aborted", self._stall_timeout_s
             )
-            self.is_stuck = True
+            self.has_failed = True
             self.drain(now)
         if self.phase == "draining" and now >= self._drain_by:
             self.hand_over(now)
@@ -156,6 +188,10 @@ class Admission:
     def take_orders(self) -> list[Order]:
         orders, self._orders = self._orders, []
         return orders
+
+    def take_calls(self) -> list[tuple[Peer, wire.Call]]:
+        calls, self._calls = self._calls, []
+        return calls
 
     def take_frames(self) -> list[tuple[bytes, bytearray]]:
         frames, self._frames = self._frames, []
@@ -183,17 +219,24 @@ class Admission:
             self._send(peer, wire.Mismatch("; ".join(differences)))
         elif len(self.peers) >= MAX_HEADS:
             self._send(peer, wire.Goodbye(f"it already has {MAX_HEADS} heads"))
+        elif self.sickness:
+            self._send(peer, wire.Goodbye(self.sickness))
         else:
+            self._learn(hello.settings)
             self.peers[peer.name] = peer
+            self._send(peer, self.standing)
             self._send(peer, self._welcome)
             if self.phase != "up":
                 self._send(peer, wire.Draining())
 
     def _handle(self, peer: Peer, message: wire.ToReplica, now: float) -> None:
-        if isinstance(message, wire.Ping):
-            self._send(peer, wire.Pong(message.sent_at))
-            return
-        if isinstance(message, wire.Hello):
+        if not isinstance(message, _AboutAnAttempt):
+            if isinstance(message, wire.Ping):
+                self._send(peer, wire.Pong(message.sent_at))
+            elif isinstance(message, wire.Call):
+                self._calls.append((peer, message))
+            else:
+                self._learn(message.settings)
             return
         slot = peer.slots.get(message.attempt)
         if slot is None:
@@ -207,11 +250,23 @@ class Admission:
         elif not isinstance(message, wire.Submit):
             self._orders.append((slot, message))
 
+    def _learn(self, settings: Settings) -> None:
+        known = self.standing.settings
+        if (merged := merge(known, settings)) is not known:
+            # Only `settled` lifts a hold, since the stage may be on its way to sleep.
+            is_held = self.standing.is_held or Wishes(merged).holds
+            self._stand(replace(self.standing, settings=dict(merged), is_settled=False, is_held=is_held))
+
+    def _stand(self, standing: wire.Standing) -> None:
+        self.standing = standing
+        for peer in self.peers.values():
+            self._send(peer, standing)
+
     def _admit(self, peer: Peer, submit: wire.Submit) -> None:
         fits = not submit.strikes or wire.may_share_a_replica(
             submit.strikes, max(self._strikes.values(), default=0)
         )
-        if self.phase != "up" or self.load >= self._welcome.capacity or not fits:
+        if self.phase != "up" or self.standing.is_held or self.load >= self._welcome.capacity or not fits:
             self._send(peer, wire.Returned(submit.attempt))
             return
         self.load += 1
@@ -242,10 +297,13 @@ class Admission:
     def _close(self, peer: Peer, reason: str, now: float) -> None:
         if peer.slots:
             log.warning("dropping %d requests of a head: %s", len(peer.slots), reason)
+        self._part(peer, f"it gave up on this head: {reason}", now)
+
+    def _part(self, peer: Peer, reason: str, now: float) -> None:
         for slot in list(peer.slots.values()):
             self._abort(slot, now)
         del self.peers[peer.name]
-        self._send(peer, wire.Goodbye(f"it gave up on this head: {reason}"))
+        self._send(peer, wire.Goodbye(reason))
         self._leave_if_idle()
 
     def _leave_if_idle(self) -> None:
@@ -258,7 +316,5 @@ class Admission:
 
     def _drop(self, kind: str) -> None:
         self.dropped_frames[kind] += 1
-        if (
-            self.dropped_frames[kind].bit_count() == 1
-        ):  # At 1, 2, 4, 8 ..., so that a flood cannot fill the log.
+        if self.dropped_frames[kind].bit_count() == 1:  # At 1, 2, 4, ...: a flood must not fill the log.
             log.warning("dropped a %s frame (%d so far)", kind, self.dropped_frames[kind])

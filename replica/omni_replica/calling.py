@@ -21,9 +21,12 @@ def as_generator(method: Callable[..., Any]) -> Callable[..., Outputs]:
     return partial(_in_thread, method, [])
 
 
-async def call(method: Callable[[], Any]) -> None:
-    async for _ in as_generator(method)():
-        pass
+async def call(method: Callable[..., Any], *args: Any) -> Any:
+    """What it returns, or the last thing that it yields."""
+    result = None
+    async for output in as_generator(method)(*args):
+        result = output
+    return result
 
 
 async def _awaited(method: Callable[..., Any], *args: Any) -> Outputs:

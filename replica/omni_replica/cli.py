@@ -17,6 +17,7 @@ from omni_pipeline.errors import OmniError
 from omni_pipeline.loader import load_pipeline, parse_overrides
 from omni_pipeline.spec import Pipeline, StageSpec
 from omni_replica.loading import find_stage
+from omni_replica.runner import explain
 from omni_replica.server import Replica
 from omni_replica.supervisor import Supervisor
 from omni_wire.launch import Progress
@@ -83,7 +84,7 @@ async def _serve(
         tasks.create_task(_start(replica, pipeline, spec, supervisor))
         await replica.wait_until_left()
         await replica.close()
-        _exit(1 if replica.is_stuck else 0)
+        _exit(1 if replica.has_failed else 0)
 
 
 async def _start(
@@ -102,10 +103,10 @@ async def _start(
     except Exception as error:
         if not isinstance(error, OmniError):
             log.exception("loading failed")
-        cause = str(error) if isinstance(error, OmniError) else f"{type(error).__name__}: {error}"
+        cause = explain(error)
         message = cause if f'stage "{spec.name}"' in cause else f'stage "{spec.name}" failed to load: {cause}'
         if supervisor:
-            supervisor.tell(Progress("failed", message[:4000].encode(errors="replace").decode()))
+            supervisor.tell(Progress("failed", message))
         else:
             click.echo(f"Error: {message}", err=True)
         _exit(1)

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from omni_pipeline import SamplingParams
-from omni_pipeline.catalog import named_engines
+from omni_pipeline.catalog import engine_class_name, missing_extras
 from omni_pipeline.errors import PipelineError, unknown
 from omni_pipeline.fields import check_fields
 from omni_pipeline.spec import KeyPath, Pipeline, Recovery, StageSpec
@@ -24,7 +24,7 @@ from omni_replica.stage import Stage
 def find_stage(pipeline: Pipeline, spec: StageSpec) -> Callable[[], Stage]:
     """Returns what loads the stage. Raises a PipelineError that points into the pipeline file."""
     try:
-        stage_class = _import_class(spec.engine, Path(pipeline.origin.folder))
+        stage_class = _import_class(spec, Path(pipeline.origin.folder))
     except Exception as error:
         problem = str(error) if isinstance(error, PipelineError) else f"{type(error).__name__}: {error}"
         raise pipeline.error(spec, ("engine",), f'engine "{spec.engine}": {problem}') from error
@@ -34,9 +34,9 @@ def find_stage(pipeline: Pipeline, spec: StageSpec) -> Callable[[], Stage]:
     return partial(stage_class, **_arguments(stage_class, pipeline, spec))
 
 
-def _import_class(engine: str, folder: Path) -> type[Stage]:
-    where, _, name = (engine if ":" in engine else named_engines()[engine]).rpartition(":")
-    if ":" in engine:
+def _import_class(spec: StageSpec, folder: Path) -> type[Stage]:
+    where, _, name = engine_class_name(spec.engine, spec.task).rpartition(":")
+    if ":" in spec.engine:
         sys.path.append(str(folder))
     module = _import_file(folder / where) if where.endswith(".py") else importlib.import_module(where)
     stages = {key: value for key, value in vars(module).items() if _is_stage(value)}
@@ -74,7 +74,8 @@ def _arguments(stage_class: type[Stage], pipeline: Pipeline, spec: StageSpec) ->
     named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
     hints = _checkable_hints(stage_class)
-    types = dict.fromkeys(spec.engine_args if takes_any else (), Any) | {
+    others = None if missing_extras([spec.engine]) else stage_class.other_arguments()
+    types = dict.fromkeys((spec.engine_args if others is None else others) if takes_any else (), Any) | {
         p.name: hints.get(p.name, Any) for p in named
     }
     arguments = check_fields(spec.engine_args, types, complain)

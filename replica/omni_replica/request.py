@@ -3,10 +3,12 @@
 import asyncio
 import concurrent.futures
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from omni_pipeline import Audio, Chunk, Message, Prompt, SamplingParams
+from msgspec.structs import replace
+
+from omni_pipeline import Attachment, Audio, Chunk, Image, Message, Prompt, SamplingParams
 from omni_pipeline.errors import Aborted, InvalidRequest, unknown
 from omni_pipeline.sampling import NO_PARAMS
 from omni_pipeline.spec import FinishReason
@@ -102,6 +104,17 @@ def _is_in_event_loop() -> bool:
 class Request:
     """To try a stage without a fleet, make one yourself: `Request(Prompt(text="hello"))`."""
 
+    priority = 0
+    """Higher runs first."""
+    trace_headers: Mapping[str, str] | None = None
+    is_rerun = False
+    """An earlier attempt began, whether or not it emitted anything."""
+    can_resume = True
+    """Set it to False before the first output, and this request's recovery is "restart"."""
+    completion_tokens: int | None = None
+    """For usage, where the chunks have no `token_ids` to count."""
+    cached_tokens: int | None = None
+
     def __init__(
         self,
         prompt: Prompt,
@@ -153,17 +166,32 @@ class Request:
         return self._whole_input().audio
 
     @property
+    def images(self) -> tuple[Image, ...]:
+        return self._whole_input().images
+
+    @property
     def items(self) -> tuple[Any, ...]:
         return self._whole_input().items
 
     @property
     def messages(self) -> tuple[Message, ...]:
         """The conversation, with the earlier stages' text as its last turn. Empty for a raw prompt."""
-        messages = self.prompt.messages
-        if not (messages and self.sources):
-            return messages
-        typed = messages[-1].content if self._spoken else ""  # A transcript adds to what was typed beside it.
-        return (*messages[:-1], Message(messages[-1].role, f"{typed}\n{self.text}" if typed else self.text))
+        return self.prompt.messages and self.whole_prompt.messages
+
+    @property
+    def whole_prompt(self) -> Prompt:
+        """The prompt, with the earlier stages' output in the place of its text or its last turn."""
+        prompt = self.prompt
+        if not self.sources:
+            return prompt
+        given = self._whole_input()
+        typed = prompt.latest_text if self._spoken else ""  # A transcript adds to what was typed beside it.
+        text, images = f"{typed}\n{given.text}" if typed else given.text, prompt.latest_images + given.images
+        if not prompt.messages:
+            return Prompt(text, audio=given.audio, images=images)
+        *earlier, last = prompt.messages
+        last = replace(last, content=text, attachments=tuple(Attachment(0, image) for image in images))
+        return Prompt(messages=(*earlier, last), audio=given.audio)
 
     def stream(self, source: str | None = None, *, skip: Chunk = _NOTHING) -> ChunkStream:
         """The chunks of one source, or of each in turn, less a beginning equal to `skip`."""
@@ -182,7 +210,7 @@ class Request:
         if not self.sources:
             if self.prompt.token_ids:
                 raise InvalidRequest("the prompt must be text, not token ids", param="prompt")
-            return Chunk(text=self.prompt.latest_text, audio=self.prompt.audio)
+            return Chunk(self.prompt.latest_text, audio=self.prompt.audio, images=self.prompt.latest_images)
         return Chunk.join(list(self.inputs.values()))
 
 

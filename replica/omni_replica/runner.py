@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+import typing
 from collections import deque
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
@@ -10,22 +11,24 @@ from typing import Any, TypeVar
 
 import uvloop
 
-from omni_pipeline import Audio, Chunk, InvalidRequest, OmniError
+from omni_pipeline import Audio, Chunk, EngineDown, InvalidRequest, OmniError
 from omni_pipeline.chunk import SAMPLE_BYTES
-from omni_pipeline.errors import StageFailed
-from omni_replica.admission import Order, Report, Slot
+from omni_pipeline.errors import StageFailed, unknown
+from omni_pipeline.spec import FinishReason
+from omni_replica.admission import CANNOT_RESUME, Order, Report, Slot
 from omni_replica.batching import Batcher
 from omni_replica.calling import Outputs, as_generator, call
 from omni_replica.payload import pack, unpack
 from omni_replica.prefix import Prefix
 from omni_replica.request import FedRequest
-from omni_replica.stage import Stage
+from omni_replica.stage import Stage, defines
 from omni_wire import messages as wire
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _MAX_ERROR_CHARS = 2000
+_FINISH_REASONS = typing.get_args(FinishReason)
 
 
 class EngineThread:
@@ -62,10 +65,12 @@ class Runner:
     def __init__(
         self, stage: Stage, engine: EngineThread, max_output_bytes: float, on_reports: Callable[[], None]
     ) -> None:
+        self.outage: EngineDown | None = None
+        """What a request has found, set before that request's report."""
         self._stage = stage
         self._engine = engine
         self._max_output_bytes = max_output_bytes
-        batched = type(stage).run_batch is not Stage.run_batch
+        batched = defines(stage, "run_batch")
         self._run: Callable[..., Outputs] = (
             Batcher(stage, max_output_bytes).run if batched else as_generator(stage.run)
         )
@@ -86,11 +91,14 @@ class Runner:
         self._announced = False
         return [self._reports.popleft() for _ in range(len(self._reports))]
 
-    async def warm_up(self) -> None:
-        await self._engine.wait_for(call(self._stage.warm_up))
+    async def call(self, method: str, *args: Any) -> Any:
+        return await self._engine.wait_for(self._call(method, args))
 
-    async def close(self) -> None:
-        await self._engine.wait_for(call(self._stage.close))
+    async def _call(self, method: str, args: tuple[Any, ...]) -> Any:
+        try:
+            return await call(getattr(self._stage, method), *args)
+        except (SystemExit, KeyboardInterrupt) as error:  # It would end the I/O loop.
+            raise StageFailed(explain(error)) from None
 
     def _obey(self, orders: list[Order]) -> None:
         for slot, order in orders:
@@ -108,7 +116,8 @@ class Runner:
 
     def _start(self, slot: Slot, submit: wire.Submit) -> None:
         request = FedRequest(submit.prompt, submit.params, id=submit.request_id, seed=submit.seed)
-        request.asked = submit.asked
+        request.asked, request.is_rerun = submit.asked, submit.is_rerun
+        request.priority, request.trace_headers = submit.priority, submit.trace_headers
         if submit.inputs:
             request.expect(submit.inputs, submit.spoken)
         job = self._jobs[slot] = _Job(slot, request)
@@ -128,7 +137,9 @@ class Runner:
             tokens = 0 if request.aborted else await self._produce(job, submit)
             ending = _done(submit.attempt, request, tokens)
         except BaseException as error:
-            if not (request.aborted or isinstance(error, OmniError)):
+            if isinstance(error, EngineDown):
+                self.outage = error
+            elif not (request.aborted or isinstance(error, OmniError)):
                 log.exception("request %s failed", request.id)
             ending = _failed(submit.attempt, error)
         del self._jobs[job.slot]
@@ -147,13 +158,15 @@ class Runner:
             await request.gather()
 
         sample_rate = request.committed.audio.sample_rate if request.committed.audio else None
-        outputs = self._run(request)
+        outputs, can_resume = self._run(request), True
         try:
             async for output in outputs:
                 if request.aborted:
                     return tokens
                 if output is None:
                     continue
+                if can_resume and not (can_resume := request.can_resume):
+                    self._report((job.slot, CANNOT_RESUME, 0))
                 chunk, weight = pack(output)
                 if weight > self._max_output_bytes:
                     raise StageFailed(f"a chunk of {weight / 2**20:.1f} MiB is more than max_output_mib")
@@ -190,15 +203,23 @@ def _check_audio(audio: Audio, earlier_rate: int | None) -> int:
 
 
 def _done(attempt: int, request: FedRequest, tokens: int) -> wire.Done:
-    if request.finish_reason not in ("stop", "length"):
-        raise StageFailed(f'finish_reason must be "stop" or "length", not {request.finish_reason!r}')
-    usage = None if request.prompt_tokens is None else wire.Usage(int(request.prompt_tokens), tokens)
+    if request.finish_reason not in _FINISH_REASONS:
+        raise StageFailed(unknown("finish_reason", request.finish_reason, _FINISH_REASONS))
+    usage = None
+    if request.prompt_tokens is not None:
+        cached = None if request.cached_tokens is None else int(request.cached_tokens)
+        usage = wire.Usage(int(request.prompt_tokens), int(request.completion_tokens or tokens), cached)
     return wire.Done(attempt, request.finish_reason, usage)
 
 
-def _failed(attempt: int, error: BaseException) -> wire.Failed:
+def explain(error: BaseException) -> str:
+    """An error in words that can be sent."""
     message = str(error) if isinstance(error, OmniError) else f"{type(error).__name__}: {error}"
-    message = message[:_MAX_ERROR_CHARS].encode(errors="replace").decode()
+    return message[:_MAX_ERROR_CHARS].encode(errors="replace").decode()
+
+
+def _failed(attempt: int, error: BaseException) -> wire.Failed:
+    message = explain(error)
     if isinstance(error, InvalidRequest):
         return wire.Failed(attempt, message, True, error.param and str(error.param))
     return wire.Failed(attempt, message, False, None)

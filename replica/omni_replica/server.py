@@ -13,14 +13,13 @@ from omni_pipeline.errors import PipelineError
 from omni_pipeline.spec import Pipeline, StageSpec
 from omni_proto.v1 import coordinator_pb2 as pb
 from omni_replica.admission import Admission
-from omni_replica.runner import EngineThread, Runner
+from omni_replica.control import unsupported_controls
+from omni_replica.serving import Serving
 from omni_replica.stage import Stage
 from omni_wire.link import Listener, new_context
 from omni_wire.messages import Welcome
 
 log = logging.getLogger(__name__)
-
-_CLOSE_TIMEOUT_S = 10
 
 
 class Replica:
@@ -54,13 +53,13 @@ class Replica:
         )
         self._registration = Registration(record, on_drain=self.drain)
         self._registering = asyncio.create_task(self._registration.run(coordinators))
-        self._serving: _Serving | None = None
+        self._serving: Serving | None = None
         self._was_signalled = False
         self._left = asyncio.Event()
 
     @property
-    def is_stuck(self) -> bool:
-        return self._serving is not None and self._serving.admission.is_stuck
+    def has_failed(self) -> bool:
+        return self._serving is not None and self._serving.admission.has_failed
 
     async def load(self, make_stage: Callable[[], Stage]) -> None:
         stage = await asyncio.to_thread(make_stage)
@@ -70,6 +69,7 @@ class Replica:
             bool(stage.streams_input),
             tuple(stage.honours),
             None if stage.revision is None else str(stage.revision),
+            unsupported_controls(stage),
         )
         admission = Admission(
             self._id,
@@ -78,8 +78,13 @@ class Replica:
             drain_grace_s=self._spec.drain_grace_s,
             stall_timeout_s=self._spec.stall_timeout_s,
         )
-        serving = _Serving(stage, self._spec, admission, self._listener, self._phase_changed)
-        await serving.runner.warm_up()
+        serving = Serving(stage, self._spec, admission, self._listener, self._phase_changed)
+        try:
+            await serving.runner.call("warm_up")
+        except BaseException:
+            await serving.close()
+            raise
+        serving.start()
         self._serving = serving
         self._registration.set_status(pb.STATUS_UP)
 
@@ -108,10 +113,7 @@ class Replica:
         self._listener.close()
         self._context.term()
         if self._serving:
-            try:
-                await asyncio.wait_for(self._serving.runner.close(), _CLOSE_TIMEOUT_S)
-            except Exception:
-                log.exception("the stage did not close")
+            await self._serving.close()
 
     def _on_frame(self, head: bytes, data: bytes) -> None:
         if self._serving:
@@ -123,65 +125,6 @@ class Replica:
             self._left.set()
         else:
             log.info("draining %d requests, for up to %g s", admission.load, self._spec.drain_grace_s)
-
-
-class _Serving:
-    """Feeds the admission, and carries out what it decides once per turn of the loop."""
-
-    def __init__(
-        self,
-        stage: Stage,
-        spec: StageSpec,
-        admission: Admission,
-        listener: Listener,
-        on_phase: Callable[[Admission], None],
-    ) -> None:
-        self.admission = admission
-        self.runner = Runner(stage, EngineThread(), spec.max_output_mib * 2**20, self._on_reports)
-        self._listener = listener
-        self._on_phase = on_phase
-        self._phase = admission.phase
-        self._loop = asyncio.get_running_loop()
-        self._flush_is_due = False
-        self._stopped = False
-        self._timer = self._loop.call_later(admission.tick_interval, self._tick)
-
-    def receive(self, head: bytes, data: bytes) -> None:
-        heads = len(self.admission.peers)
-        self.admission.receive(head, data, self._loop.time())
-        if len(self.admission.peers) > heads:  # The new head may want heartbeats more often.
-            self._timer.cancel()
-            self._tick()
-        elif not self._flush_is_due:
-            self._flush_is_due = True
-            self._loop.call_soon(self.flush)
-
-    def flush(self) -> None:
-        self._flush_is_due = False
-        if self._stopped:
-            return
-        for head, data in self.admission.take_frames():
-            if not self._listener.send(head, data):
-                self.admission.head_lost(head, self._loop.time())
-        if orders := self.admission.take_orders():
-            self.runner.order(orders)
-        if self.admission.phase != self._phase:
-            self._phase = self.admission.phase
-            self._on_phase(self.admission)
-
-    def stop(self) -> None:
-        self.flush()
-        self._stopped = True
-        self._timer.cancel()
-
-    def _on_reports(self) -> None:
-        self.admission.report(self.runner.take_reports())
-        self.flush()
-
-    def _tick(self) -> None:
-        self._timer = self._loop.call_later(self.admission.tick_interval, self._tick)
-        self.admission.tick(self._loop.time())
-        self.flush()
 
 
 def _bind_address(host: str, port: int) -> str:

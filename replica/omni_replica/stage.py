@@ -1,6 +1,7 @@
 """The class that every engine extends, built in or not."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from types import MappingProxyType
 from typing import Any
 
 from omni_pipeline.spec import Recovery
@@ -13,7 +14,7 @@ class Stage:
     The constructor loads the model. It is given the stage's `engine_args` as keywords, with `model`
     and `revision` if the pipeline sets them; these are checked against its signature first.
 
-    An output is text, an Audio, a Chunk, or any other value that msgpack can hold (NumPy arrays
+    An output is text, an Audio, an Image, a Chunk, or any other value that msgpack can hold (NumPy arrays
     too), which the next stage finds in `request.items`.
     """
 
@@ -37,6 +38,17 @@ class Stage:
     revision: str | None = None
     """Identifies the loaded weights. A request never resumes on a replica with another revision."""
 
+    exposes: Collection[str] = ()
+    """The methods that `collective_rpc` may call."""
+
+    unsupported: Mapping[str, str] = MappingProxyType({})
+    """Control methods that the class has but this instance cannot carry out, each with the reason."""
+
+    @classmethod
+    def other_arguments(cls) -> Collection[str] | None:
+        """The names that the constructor's `**keywords` may have, or None for any."""
+        return None
+
     def run(self, request: Request) -> Any:
         """Returns one output or yields many. Plain methods run in threads, async ones in one event loop.
 
@@ -56,3 +68,48 @@ class Stage:
 
     def close(self) -> Any:
         """Runs once, after the replica has drained. It may be async."""
+
+    def check_health(self) -> Any:
+        """Runs every second. While it raises, the replica is down; EngineDead makes it exit."""
+
+    # Control. Each may be async. One that is not defined is reported as unsupported.
+
+    def sleep(self, level: int) -> Any:
+        """Frees the device's memory, keeping a copy of the weights at level 1. No request is running."""
+        raise NotImplementedError
+
+    def wake_up(self, tags: list[str] | None) -> Any:
+        """Restores "weights", "kv_cache", or with None all that is still asleep."""
+        raise NotImplementedError
+
+    def add_lora(self, name: str, path: str) -> Any:
+        """Afterwards, requests may have this name in `params.lora`."""
+        raise NotImplementedError
+
+    def remove_lora(self, name: str) -> Any:
+        raise NotImplementedError
+
+    def reset_prefix_cache(self) -> Any:
+        raise NotImplementedError
+
+    def reset_mm_cache(self) -> Any:
+        raise NotImplementedError
+
+    def start_profile(self) -> Any:
+        raise NotImplementedError
+
+    def stop_profile(self) -> Any:
+        """Returns the paths of the trace files."""
+        raise NotImplementedError
+
+    def describe(self) -> Any:
+        """Returns a dict about the model, with the fields of `omni_head.ModelConfig`."""
+        raise NotImplementedError
+
+    def collective_rpc(self, method: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Is called only for a method in `exposes`."""
+        return getattr(self, method)(*args, **kwargs)
+
+
+def defines(stage: Stage, method: str) -> bool:
+    return getattr(type(stage), method) is not getattr(Stage, method)

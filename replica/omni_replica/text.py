@@ -1,7 +1,10 @@
 """Cutting a stream of text, for stages that write or speak it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
+
+from omni_pipeline import Chunk
+from omni_replica.request import Request
 
 # A full stop ends a sentence only once the space after it has been seen: "3." may yet become "3.14".
 _BOUNDARY = re.compile(r"""[.!?…]+["'”’)\]*_]*\s|[。！？]|\n""")  # noqa: RUF001
@@ -13,8 +16,9 @@ _NOT_AN_END = re.compile(
 class StopFilter:
     """Passes text on, but holds back whatever may turn out to begin a stop string."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], keep_stop: bool = False) -> None:
         self.stopped = False
+        self._keep_stop = keep_stop
         self._stops = stops
         self._held = ""
 
@@ -23,9 +27,9 @@ class StopFilter:
         if not self._stops:
             return text
         text, self._held = self._held + text, ""
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+        if found := [(at, at + len(stop)) for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.stopped = True
-            return text[: min(found)]
+            return text[: min(found)[self._keep_stop]]
         for at in range(max(0, len(text) - max(map(len, self._stops)) + 1), len(text)):
             if any(stop.startswith(text[at:]) for stop in self._stops):
                 text, self._held = text[:at], text[at:]
@@ -64,3 +68,27 @@ class Sentences:
         if len(window) < self._max_chars:
             return 0
         return window.rfind(", ") + 2 if ", " in window else window.rfind(" ") + 1 or len(window)
+
+
+class SpokenText:
+    """A request's input as the sentences that it has yet to speak. Read it with `for` or `async for`."""
+
+    def __init__(self, request: Request) -> None:
+        self._chunks = request.stream(skip=Chunk(text=request.committed.text))
+        self._sentences = Sentences()
+
+    def __iter__(self) -> Iterator[str]:
+        for chunk in self._chunks:
+            yield from self._sentences.push(chunk.text)
+        yield from self._sentences.finish()
+
+    async def __aiter__(self) -> AsyncIterator[str]:
+        async for chunk in self._chunks:
+            for sentence in self._sentences.push(chunk.text):
+                yield sentence
+        for sentence in self._sentences.finish():
+            yield sentence
+
+
+def has_words(text: str) -> bool:
+    return any(character.isalnum() for character in text)

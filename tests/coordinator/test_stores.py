@@ -4,10 +4,12 @@ import asyncio
 
 import pytest
 
+from omni_coordinator.ledger import Page, StageKey
 from omni_coordinator.registry import Write
-from omni_coordinator.stores import StoreLost
-from omni_coordinator.stores.etcd import EtcdStore, decode_record, encode_record
+from omni_coordinator.stores import StoreLost, records
+from omni_coordinator.stores.etcd import EtcdStore
 from omni_coordinator.stores.memory import MemoryStore
+from omni_pipeline.settings import Setting
 from omni_proto.v1.coordinator_pb2 import STATUS_UP, Desired, Replica
 from tests.cluster import until
 from tests.etcd import Etcd
@@ -15,7 +17,7 @@ from tests.etcd import Etcd
 
 class Follower:
     def __init__(self, store):
-        self.store, self.entries = store, None
+        self.store, self.entries, self.pages = store, None, {}
         self.task = asyncio.create_task(store.follow(self._changed))
 
     async def ready(self):
@@ -34,7 +36,8 @@ class Follower:
         self.task.cancel()
         await asyncio.wait([self.task])
 
-    def _changed(self, changes, complete):
+    def _changed(self, changes, pages, complete):
+        self.pages |= pages
         self.entries = {key: e for key, e in (({} if complete else self.entries) | changes).items() if e}
 
 
@@ -67,6 +70,18 @@ async def test_following_again_starts_from_everything(store):
     await again.stop()
 
 
+async def test_a_stages_settings_are_written_conditionally_and_outlive_their_writer(store):
+    key, settings = StageKey("org/model", "think"), {"pause": Setting(2**62, "{}")}
+    follower = await Follower(store).ready()
+    assert await store.write_page(key, Page(settings, 0))
+    assert not await store.write_page(key, Page({}, 0))
+    await follower.stop()
+    again = await Follower(store).ready()
+    assert again.pages[key].settings == settings
+    assert await store.write_page(key, Page({}, again.pages[key].revision))
+    await again.stop()
+
+
 @pytest.mark.faults
 async def test_a_record_lives_on_its_owners_lease_whoever_wrote_it_last(cluster):
     address = (await Etcd(cluster).start()).address
@@ -85,7 +100,10 @@ def test_the_stored_format_is_stable():
         b'"desired": {"version": "1", "drain": true}}}'
     )
     replica = Replica(id="a-1", pid=7, status=STATUS_UP, version=2, desired=Desired(version=1, drain=True))
-    assert (decode_record(stored), encode_record(replica)) == (replica, stored)
+    assert (records.decode_replica(stored), records.encode_replica(replica)) == (replica, stored)
+    page = b'{"format": 1, "settings": {"lora/a": [7, "{}"]}}'
+    settings = {"lora/a": Setting(7, "{}")}
+    assert (records.decode_settings(page), records.encode_settings(settings)) == (settings, page)
     for foreign in (
         stored.replace(b'"format": 1', b'"format": 2'),
         b"[]",
@@ -93,4 +111,4 @@ def test_the_stored_format_is_stable():
         stored.replace(b"7", b"[]"),
     ):
         with pytest.raises(ValueError):
-            decode_record(foreign)
+            records.decode_replica(foreign)

@@ -6,8 +6,8 @@ import torch
 from transformers import AutoTokenizer
 
 from omni_pipeline import Message, Prompt, SamplingParams
+from omni_replica.engines.answer import Answer
 from omni_replica.engines.transformers import Transformers
-from omni_replica.engines.transformers.answer import Answer
 from omni_replica.engines.transformers.sampler import sample
 from omni_wire import messages as wire
 from tests.cluster import until
@@ -117,7 +117,9 @@ async def test_what_the_model_cannot_take_is_the_callers_fault(llama, prompt, pa
 
 def test_characters_split_across_tokens_come_out_whole(folder):
     tokenizer, text = AutoTokenizer.from_pretrained(folder), "é 你好 🌍!"
-    answer = Answer(tokenizer, follows=tokenizer.encode("déjà 你好你好"), max_tokens=99, ends=(), stops=())
+    answer = Answer(
+        tokenizer, SamplingParams(), follows=tokenizer.encode("déjà 你好你好"), max_tokens=99, ends=()
+    )
     assert [piece for token in tokenizer.encode(text) if (piece := answer.push(token))] == list(text)
 
 

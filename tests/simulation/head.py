@@ -78,8 +78,8 @@ class Head(Process):
 
     def _read(self, caller):
         caller.is_reading = False
-        for step, chunks in self.scheduler.take(caller.request, self.clock.now):
-            name = step.stage.name
+        for run, chunks in self.scheduler.take(caller.request, self.clock.now):
+            name = run.name
             for stage, attempt in ATTEMPT_MARK.findall("".join(chunk.text for chunk in chunks)):
                 assert caller.marks.setdefault(stage, attempt) == attempt, (
                     "the output of two attempts is mixed"

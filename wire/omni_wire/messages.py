@@ -1,8 +1,11 @@
 """What a head and a replica say to each other. A change that an older peer would misread raises PROTOCOL."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from omni_pipeline import Chunk, Prompt, SamplingParams
+from omni_pipeline.settings import Setting
 from omni_pipeline.spec import FinishReason, Recovery
 
 PROTOCOL = 1
@@ -43,6 +46,7 @@ class Hello(_Message, frozen=True, tag=0):
     """How often the head wants to hear from the replica."""
     patience_s: float
     """How long a silence means that the head is gone."""
+    settings: dict[str, Setting] = {}
 
 
 class Submit(_Message, frozen=True, tag=1):
@@ -61,6 +65,9 @@ class Submit(_Message, frozen=True, tag=1):
     """What earlier attempts produced."""
     strikes: int = 0
     """How many replicas in a row were lost while they ran this request."""
+    is_rerun: bool = False
+    priority: int = 0
+    trace_headers: dict[str, str] | None = None
 
 
 class Feed(_Message, frozen=True, tag=2):
@@ -91,6 +98,22 @@ class Acquit(_Message, frozen=True, tag=6):
     attempt: int
 
 
+class Settle(_Message, frozen=True, tag=7):
+    """The stage's settings have changed."""
+
+    settings: dict[str, Setting]
+
+
+class Call(_Message, frozen=True, tag=8):
+    """Asks for one of the stage's control methods. A Result answers it."""
+
+    id: int
+    method: str
+    arguments: bytes
+    """A list, packed as an item."""
+    timeout_s: float
+
+
 class Welcome(_Message, frozen=True, tag=10):
     capacity: int
     recovery: Recovery
@@ -98,6 +121,8 @@ class Welcome(_Message, frozen=True, tag=10):
     honours: tuple[str, ...]
     revision: str | None
     """The weights that were really loaded, which an unpinned model name does not tell."""
+    unsupported: dict[str, str] = {}
+    """The control methods that the stage lacks, each with the reason."""
 
 
 class Mismatch(_Message, frozen=True, tag=11):
@@ -112,11 +137,14 @@ class Output(Struct, array_like=True, gc=False, tag=12):
     attempt: int
     chunks: list[Chunk]
     weight: int
+    can_resume: bool = True
+    """If false, this attempt's recovery is "restart", whatever its stage's is."""
 
 
 class Usage(Struct, frozen=True, array_like=True, gc=False):
     prompt_tokens: int
     completion_tokens: int
+    cached_tokens: int | None = None
 
 
 class Done(_Message, frozen=True, tag=13):
@@ -154,5 +182,34 @@ class Pong(_Message, frozen=True, tag=18):
     ping_sent_at: float
 
 
-ToReplica = Hello | Submit | Feed | Credit | Abort | Ping | Acquit
-ToHead = Welcome | Mismatch | Output | Done | Failed | Returned | Draining | Goodbye | Pong
+Status = Literal["ok", "pending", "unsupported", "failed", "timeout"]
+
+
+class Outcome(Struct, frozen=True, array_like=True, gc=False):
+    status: Status
+    message: str = ""
+    value: bytes | None = None
+    """Packed as an item."""
+
+
+class Result(_Message, frozen=True, tag=19):
+    call: int
+    outcome: Outcome
+
+
+class Standing(_Message, frozen=True, tag=20):
+    """The settings that a replica knows of, and how far it has obeyed. Every head is told each change."""
+
+    settings: dict[str, Setting] = {}
+    is_settled: bool = True
+    """It has done what it can about all of them, and `outcomes` are theirs."""
+    is_held: bool = False
+    """It takes no attempt."""
+    loras: frozenset[str] = frozenset()
+    outcomes: dict[str, Outcome] = {}
+
+
+ToReplica = Hello | Submit | Feed | Credit | Abort | Ping | Acquit | Settle | Call
+ToHead = (
+    Welcome | Mismatch | Output | Done | Failed | Returned | Draining | Goodbye | Pong | Result | Standing
+)

@@ -2,45 +2,26 @@
 
 import asyncio
 import itertools
-import json
 import logging
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import grpc
 from aetcd import rpc
-from google.protobuf import json_format
 
 from omni_coordinator.channel import open_channel
+from omni_coordinator.ledger import Page, StageKey
 from omni_coordinator.registry import Entry, Write
-from omni_coordinator.stores import OnChange, StoreLost
-from omni_proto.v1.coordinator_pb2 import Replica
+from omni_coordinator.stores import OnChange, StoreLost, records
+from omni_coordinator.stores.records import PREFIX
 
 log = logging.getLogger(__name__)
 
-PREFIX = b"/omnifleet/replicas/"
-RECORD_FORMAT = 1
 _PREFIX_END = PREFIX[:-1] + bytes([PREFIX[-1] + 1])
 _CALL_TIMEOUT_S = 3
 # Without this, a member that is cut off from its cluster keeps a watch open and silent.
 _NEEDS_LEADER = (("hasleader", "true"),)
-
-
-def encode_record(replica: Replica) -> bytes:
-    record = json_format.MessageToDict(replica, preserving_proto_field_name=True)
-    return json.dumps({"format": RECORD_FORMAT, "replica": record}).encode()
-
-
-def decode_record(value: bytes) -> Replica:
-    """Raises ValueError, saying why, for anything but a record in a known format."""
-    match json.loads(value):
-        case {"format": number, "replica": dict(record)} if number == RECORD_FORMAT:
-            try:
-                return json_format.ParseDict(record, Replica(), ignore_unknown_fields=True)
-            except json_format.ParseError as error:
-                raise ValueError(str(error)) from None
-    raise ValueError(f"not a record in format {RECORD_FORMAT}")
 
 
 class EtcdStore:
@@ -61,7 +42,7 @@ class EtcdStore:
                 self._kv = rpc.KVStub(channel)
                 request = rpc.RangeRequest(key=PREFIX, range_end=_PREFIX_END)
                 listing = await self._kv.Range(request, timeout=_CALL_TIMEOUT_S)
-                on_change(dict(map(self._read, listing.kvs)), True)
+                self._report(listing.kvs, on_change, True)
                 tasks.create_task(self._keep_lease(leases))
                 await self._watch(rpc.WatchStub(channel), listing.header.revision + 1, on_change)
         except* (grpc.aio.AioRpcError, StoreLost) as errors:
@@ -72,17 +53,24 @@ class EtcdStore:
             self._kv = None
 
     async def write(self, write: Write) -> bool:
-        if self._kv is None:
-            raise StoreLost("not connected to etcd")
-        key = PREFIX + write.replica_id.encode()
+        key = records.replica_key(write.replica_id)
         if write.replica is None:
             change = rpc.RequestOp(request_delete_range=rpc.DeleteRangeRequest(key=key))
         else:
             lease = {"lease": self._lease} if write.take_over else {"ignore_lease": True}
-            put = rpc.PutRequest(key=key, value=encode_record(write.replica), **lease)
+            put = rpc.PutRequest(key=key, value=records.encode_replica(write.replica), **lease)
             change = rpc.RequestOp(request_put=put)
+        return await self._change_if(key, write.revision, change)
+
+    async def write_page(self, key: StageKey, page: Page) -> bool:
+        put = rpc.PutRequest(key=records.stage_key(key), value=records.encode_settings(page.settings))
+        return await self._change_if(put.key, page.revision, rpc.RequestOp(request_put=put))
+
+    async def _change_if(self, key: bytes, revision: int, change: Any) -> bool:
+        if self._kv is None:
+            raise StoreLost("not connected to etcd")
         unchanged = rpc.Compare(
-            key=key, target=rpc.Compare.MOD, result=rpc.Compare.EQUAL, mod_revision=write.revision
+            key=key, target=rpc.Compare.MOD, result=rpc.Compare.EQUAL, mod_revision=revision
         )
         try:
             request = rpc.TxnRequest(compare=[unchanged], success=[change])
@@ -113,15 +101,24 @@ class EtcdStore:
         ):
             if reply.canceled:
                 break
-            on_change(dict(self._read(event.kv) for event in reply.events), False)
+            self._report((event.kv for event in reply.events), on_change, False)
         raise StoreLost("the watch has ended")
 
-    def _read(self, pair: Any) -> tuple[str, Entry | None]:
-        replica_id = pair.key.removeprefix(PREFIX).decode(errors="replace")
-        if not pair.value:  # A deletion.
-            return replica_id, None
-        try:
-            return replica_id, Entry(decode_record(pair.value), pair.mod_revision, pair.lease == self._lease)
-        except ValueError as error:
-            log.warning("ignoring the etcd key %r: %s", pair.key, error)
-            return replica_id, None
+    def _report(self, pairs: Iterable[Any], on_change: OnChange, complete: bool) -> None:
+        """A pair with no value is a deletion."""
+        entries: dict[str, Entry | None] = {}
+        pages: dict[StageKey, Page | None] = {}
+        for pair in pairs:
+            try:
+                if (replica_id := records.replica_of(pair.key)) is not None:
+                    entries[replica_id] = None
+                    if pair.value:
+                        replica = records.decode_replica(pair.value)
+                        entries[replica_id] = Entry(replica, pair.mod_revision, pair.lease == self._lease)
+                elif stage := records.stage_of(pair.key):
+                    pages[stage] = None
+                    if pair.value:
+                        pages[stage] = Page(records.decode_settings(pair.value), pair.mod_revision)
+            except ValueError as error:
+                log.warning("ignoring the etcd key %r: %s", pair.key, error)
+        on_change(entries, pages, complete)

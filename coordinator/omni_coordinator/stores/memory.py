@@ -2,6 +2,7 @@
 
 import asyncio
 
+from omni_coordinator.ledger import Page, StageKey
 from omni_coordinator.registry import Entry, Write
 from omni_coordinator.stores import OnChange, StoreLost
 
@@ -9,13 +10,14 @@ from omni_coordinator.stores import OnChange, StoreLost
 class MemoryStore:
     def __init__(self) -> None:
         self._entries: dict[str, Entry] = {}
+        self._pages: dict[StageKey, Page] = {}
         self._revision = 0
         self._on_change: OnChange | None = None
 
     async def follow(self, on_change: OnChange) -> None:
         self._on_change = on_change
         try:
-            on_change(dict(self._entries), True)
+            on_change(dict(self._entries), dict(self._pages), True)
             await asyncio.Future()
         finally:
             self._on_change = None
@@ -31,5 +33,15 @@ class MemoryStore:
             self._entries.pop(write.replica_id, None)
         else:
             self._entries[write.replica_id] = Entry(write.replica, self._revision, ours=True)
-        self._on_change({write.replica_id: self._entries.get(write.replica_id)}, False)
+        self._on_change({write.replica_id: self._entries.get(write.replica_id)}, {}, False)
+        return True
+
+    async def write_page(self, key: StageKey, page: Page) -> bool:
+        if self._on_change is None:
+            raise StoreLost("nothing follows the store")
+        if page.revision != (self._pages[key].revision if key in self._pages else 0):
+            return False
+        self._revision += 1
+        self._pages[key] = Page(page.settings, self._revision)
+        self._on_change({}, {key: self._pages[key]}, False)
         return True

@@ -2,6 +2,7 @@
 
 import click
 
+from omni_head.cli import control
 from omni_head.cli.check import check
 from omni_head.cli.drill import drill
 from omni_head.cli.remote import drain, status
@@ -9,8 +10,24 @@ from omni_head.cli.run import run
 from omni_head.cli.serve import serve
 from omni_pipeline.command import SETTINGS
 
+_SECTIONS = {
+    "Start a pipeline": [serve, run, check, drill],
+    "Ask a running head": [status, drain, *control.COMMANDS],
+}
 
-@click.group(context_settings=SETTINGS, commands=[serve, run, check, status, drain, drill])
+
+class _Sectioned(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, commands in _SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(str(each.name), each.get_short_help_str(80)) for each in commands])
+
+
+@click.group(
+    cls=_Sectioned,
+    context_settings=SETTINGS,
+    commands=[each for commands in _SECTIONS.values() for each in commands],
+)
 @click.version_option(package_name="omnifleet")
 def main() -> None:
     """Serve a multi-stage model pipeline from a fleet of replicas.

@@ -10,7 +10,6 @@ import click
 from omni_head.cli.table import print_table
 from omni_pipeline import command
 
-_TIMEOUT = aiohttp.ClientTimeout(total=30)
 _COLUMNS = ("id", "stage", "status", "address", "pid", "in_flight", "served", "note")
 
 url_option = command.option("--url", default="http://127.0.0.1:8000", help="The head.")
@@ -20,9 +19,9 @@ url_option = command.option("--url", default="http://127.0.0.1:8000", help="The 
 @url_option
 def status(url: str) -> None:
     """List a running head's replicas."""
-    replicas = _call("GET", url, "/admin/replicas")["replicas"]
+    replicas = ask_head("GET", url, "/admin/replicas")["replicas"]
     print_table([name.upper() for name in _COLUMNS], [[row[name] for name in _COLUMNS] for row in replicas])
-    if missing := _call("GET", url, "/ready")["stages_without_replica"]:
+    if missing := ask_head("GET", url, "/ready")["stages_without_replica"]:
         click.echo(f"\nNot ready: no replica is up for {', '.join(missing)}.")
 
 
@@ -31,23 +30,24 @@ def status(url: str) -> None:
 @url_option
 def drain(replica: str, url: str) -> None:
     """Have REPLICA finish its work and exit."""
-    _call("POST", url, f"/admin/replicas/{quote(replica, safe='')}/drain")
+    ask_head("POST", url, f"/admin/replicas/{quote(replica, safe='')}/drain")
     click.echo(f"{replica} is draining.")
 
 
-def _call(method: str, url: str, path: str) -> Any:
+def ask_head(method: str, url: str, path: str, timeout_s: float = 30, **content: Any) -> Any:
     base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
 
     async def call() -> Any:
-        async with aiohttp.request(method, base + path, timeout=_TIMEOUT) as response:
+        timeout = aiohttp.ClientTimeout(total=timeout_s)
+        async with aiohttp.request(method, base + path, timeout=timeout, **content) as response:
             return await response.json()
 
     try:
-        content = asyncio.run(call())
+        answer = asyncio.run(call())
     except (aiohttp.ClientError, TimeoutError, ValueError) as error:
         raise click.ClickException(
             f"no head answers at {base}; is it running? ({error or 'timed out'})"
         ) from None
-    if "error" in content:
-        raise click.ClickException(content["error"]["message"])
-    return content
+    if "error" in answer:
+        raise click.ClickException(answer["error"]["message"])
+    return answer

@@ -3,11 +3,17 @@
 import asyncio
 import logging
 import sys
+from collections.abc import Callable, Coroutine
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import click
+import msgspec
 
+from omni_head.api.client import Client
+from omni_head.batch.job import BatchJob
+from omni_head.batch.prompt_file import PromptFile
+from omni_head.batch.results import ERRORS, RESULTS, Results
 from omni_head.cli import options
 from omni_head.core.request import Job
 from omni_head.deployment import Deployment, Settings, deploy
@@ -29,11 +35,17 @@ audio_option = click.option(
 @options.pipeline_argument
 @prompt_option
 @audio_option
+@click.option(
+    "--input",
+    "prompt_file",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Many prompts, one to a line, as JSON or as plain text. A second run skips those that are done.",
+)
 @click.option("--raw", is_flag=True, help="Continue the prompt as it is, without a chat template.")
 @command.option(
     "--output-dir",
     type=click.Path(file_okay=False, path_type=Path),
-    help="Save each final output here, as STAGE.txt or STAGE.wav. Without it, only audio is saved, in ./",
+    help="Save the outputs here. Without it, only audio and images are saved, in ./",
 )
 @options.worker_backend_option
 @options.coordinator_option
@@ -46,6 +58,7 @@ def run(
     source: str,
     prompt: str | None,
     audio: Path | None,
+    prompt_file: Path | None,
     raw: bool,
     output_dir: Path | None,
     worker_backend: Literal["process", "none"],
@@ -55,28 +68,60 @@ def run(
     init_timeout: float,
     log_level: str,
 ) -> None:
-    """Answer one prompt with PIPELINE: print the text as it comes, and save the audio."""
-    if prompt is None and audio is None:
-        raise click.UsageError("give --prompt or --audio")
+    """Answer one prompt with PIPELINE, printing the text as it comes, or a file of them."""
+    if (prompt is None and audio is None) == (prompt_file is None):
+        raise click.UsageError("give --prompt or --audio, or else --input")
+    if prompt_file and not output_dir:
+        raise click.UsageError("--input needs --output-dir")
     if worker_backend == "none" and not coordinators:
         raise click.UsageError("--worker-backend none needs --coordinator")
     command.start_logging("head", log_level)
     pipeline = options.read_pipeline(source, stage_overrides, lb_policy)
-    job = make_job(pipeline, prompt, audio, raw)
+    settings = Settings(worker_backend, coordinators, init_timeout=init_timeout, log_level=log_level)
     try:
         if output_dir:
             output_dir.mkdir(parents=True, exist_ok=True)
+        if prompt_file and output_dir:
+            sys.exit(_run_batch(pipeline, settings, PromptFile(prompt_file), output_dir, raw))
+        job = make_job(pipeline, prompt, audio, raw)
+        sys.exit(_deployed(pipeline, settings, lambda deployment: _answer(deployment, job, output_dir)))
+    except BrokenPipeError:
+        raise
     except OSError as error:
-        raise click.FileError(str(output_dir), error.strerror) from None
-    settings = Settings(worker_backend, coordinators, init_timeout=init_timeout, log_level=log_level)
+        raise click.FileError(str(error.filename or output_dir), error.strerror) from None
+
+
+def _deployed(
+    pipeline: Pipeline, settings: Settings, work: Callable[[Deployment], Coroutine[Any, Any, None]]
+) -> int:
+    """The exit status."""
 
     async def main() -> int:
         signals = command.stop_signals()
         async with deploy(pipeline, settings) as deployment:
-            stopped_by = await options.unless_signalled(_answer(deployment, job, output_dir), signals)
+            stopped_by = await options.unless_signalled(work(deployment), signals)
         return 128 + stopped_by if stopped_by else 0
 
-    sys.exit(options.run_loop(main()))
+    return options.run_loop(main())
+
+
+def _run_batch(pipeline: Pipeline, settings: Settings, prompts: PromptFile, folder: Path, raw: bool) -> int:
+    if prompts.path.resolve() in (folder.resolve() / RESULTS, folder.resolve() / ERRORS):
+        raise click.UsageError(f"{prompts.path} is one of this job's own outputs")
+
+    async def work(deployment: Deployment) -> None:
+        await deployment.start_and_wait(settings.init_timeout)
+        command.settle_garbage_collector()
+        await job.run(Client(deployment.head))
+
+    with Results.open(folder, pipeline.name) as results:
+        job = BatchJob(prompts, results, as_chat=not raw)
+        status = _deployed(pipeline, settings, work)
+    tally = job.tally
+    click.echo(f"{tally.answered:,} answered and {tally.skipped:,} already done: {folder / RESULTS}")
+    if tally.failed:
+        click.echo(f"{tally.failed:,} failed: {folder / ERRORS}")
+    return status or int(tally.failed > 0)
 
 
 def make_job(pipeline: Pipeline, text: str | None, audio_file: Path | None, raw: bool = False) -> Job:
@@ -101,9 +146,9 @@ async def _answer(deployment: Deployment, job: Job, output_dir: Path | None) -> 
     texts = [step.stage.name for step in job.route if step.output == "text"]
     with deployment.head.submit(job) as reply:
         async for deliveries in reply:
-            for step, chunks in deliveries:
-                outputs[step.stage.name] += chunks
-                if step.stage.name in texts[-1:]:
+            for source, chunks in deliveries:
+                outputs[source.name] += chunks
+                if source.name in texts[-1:]:
                     click.echo("".join(chunk.text for chunk in chunks), nl=False)
     if texts:
         click.echo()
@@ -115,18 +160,21 @@ async def _answer(deployment: Deployment, job: Job, output_dir: Path | None) -> 
 
 
 def _save(step: Step, output: Chunk, output_dir: Path | None) -> None:
-    if step.output == "audio":
-        from omni_pipeline import audio
+    from omni_pipeline import audio
 
-        path, content = (output_dir or Path()) / f"{step.stage.name}.wav", audio.encode(output.audio, "wav")
-    elif step.output == "text" and output_dir:
-        path, content = output_dir / f"{step.stage.name}.txt", f"{output.text}\n".encode()
-    else:
-        if step.output != "text":
-            log.warning('the %s output of "%s" cannot be saved', step.output, step.stage.name)
-        return
-    try:
-        path.write_bytes(content)
-    except OSError as error:
-        raise click.FileError(str(path), error.strerror) from None
-    log.info("wrote %s", path)
+    name, files = step.stage.name, {}
+    if step.output == "audio":
+        files = {f"{name}.wav": audio.encode(output.audio, "wav")}
+    elif step.output == "image":
+        files = {f"{name}.{number}.{image.format}": image.data for number, image in enumerate(output.images)}
+    elif step.output == "embedding" and output_dir:
+        files = {f"{name}.json": msgspec.json.encode(output.embedding)}
+    elif step.output == "embedding":
+        click.echo(msgspec.json.encode(output.embedding))
+    elif step.output != "text":
+        log.warning('the %s output of "%s" cannot be saved', step.output, name)
+    elif output_dir:
+        files = {f"{name}.txt": f"{output.text}\n".encode()}
+    for file, content in files.items():
+        (path := (output_dir or Path()) / file).write_bytes(content)
+        log.info("wrote %s", path)

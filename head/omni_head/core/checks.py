@@ -2,7 +2,14 @@
 
 from omni_head.core.request import Run
 from omni_pipeline.errors import InvalidRequest, StageFailed
-from omni_pipeline.sampling import DEFAULT_VOICE_NAMES
+from omni_pipeline.sampling import asks_for_nothing
+
+_CARRIERS = {
+    "text": ("text", "a str"),
+    "audio": ("audio", "an Audio"),
+    "image": ("images", "an Image"),
+    "embedding": ("embedding", "a Chunk with an embedding"),
+}
 
 
 def unhonoured_parameter(run: Run, asked: tuple[str, ...]) -> InvalidRequest | None:
@@ -14,7 +21,7 @@ def unhonoured_parameter(run: Run, asked: tuple[str, ...]) -> InvalidRequest | N
     for name in asked:
         if name in (run.pool.honours or ()) or name == "seed":
             continue
-        if name == "voice" and run.params.voice in DEFAULT_VOICE_NAMES:
+        if asks_for_nothing(name, getattr(run.params, name)):
             continue
         given = [
             request.runs[stage] for stage, params in request.job.params.items() if name in params.given()
@@ -27,9 +34,9 @@ def unhonoured_parameter(run: Run, asked: tuple[str, ...]) -> InvalidRequest | N
 def wrong_kind_of_output(run: Run) -> StageFailed | None:
     """A final stage that made only items would otherwise look like an empty answer."""
     kind, log = run.step.output, run.log
-    if kind not in ("text", "audio") or not (log and log[0].items):
+    if not (log and log[0].items) or kind not in _CARRIERS:
         return None
-    if any(chunk.text if kind == "text" else chunk.audio for chunk in log):
+    field, wanted = _CARRIERS[kind]
+    if any(getattr(chunk, field) for chunk in log):
         return None
-    wanted = "a str" if kind == "text" else "an Audio"
     return StageFailed(f'stage "{run.name}" has final_output_type {kind}, so it must emit {wanted}')

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from omni_head.core.member import Link, Member
 from omni_head.core.pool import StagePool
+from omni_pipeline.settings import Settings
 from omni_pipeline.spec import Pipeline
 from omni_proto.v1 import coordinator_pb2 as pb
 from omni_wire import messages as wire
@@ -56,6 +57,7 @@ class Fleet:
         pools: dict[str, StagePool],
         on_news: Callable[[Member, AttemptNews, float], None],
         on_lost: Callable[[Member, float], None],
+        on_settings: Callable[[str, Settings, float], None],
     ) -> None:
         self.members: dict[str, Member] = {}
         self.heartbeat_s = min(pipeline.suspect_after_s / 5, 0.2)
@@ -63,6 +65,7 @@ class Fleet:
         self._pools = pools
         self._on_news = on_news
         self._on_lost = on_lost
+        self._on_settings = on_settings
         self._actions: list[Action] = []
         self._to_flush: dict[Member, None] = {}
 
@@ -136,7 +139,7 @@ class Fleet:
                 self._dial_if_due(member, now)
             elif member.down_since is not None and now - member.down_since > LISTED_WHILE_DOWN_S:
                 del self.members[member.id], member.pool.members[member.id]
-            if member.status == "starting" or (member.status == "draining" and member.pool.is_launched):
+            if member.is_getting_ready or (member.status == "draining" and member.pool.is_launched):
                 member.pool.starting_seen_at = now
 
     def take_actions(self) -> list[Action]:
@@ -161,7 +164,8 @@ class Fleet:
             self._actions.append(Dial(member.id, member.address))
             patience_s = max(4 * self._pipeline.evict_after_s, 5 * PING_EVERY_S)
             fingerprint = self._pipeline.fingerprint(member.pool.stage)
-            self.send(member, wire.Hello(member.id, fingerprint, self.heartbeat_s, patience_s))
+            settings = dict(member.pool.settings)
+            self.send(member, wire.Hello(member.id, fingerprint, self.heartbeat_s, patience_s, settings))
 
     def _check_silence(self, member: Member, silence: float, now: float) -> None:
         if member.link is Link.DIALING:
@@ -187,7 +191,13 @@ class Fleet:
                 log.info("%s is up at %s%s", member.id, member.address, " again" if member.welcome else "")
                 member.link, member.welcome, member.capacity = Link.OPEN, message, message.capacity
                 member.down_since, member.reason, member.alive_at = None, "", now
+                member.is_joining = not member.standing.is_settled
                 member.pool.streams_input, member.pool.honours = message.streams_input, message.honours
+            case wire.Standing():
+                member.standing, member.is_joining = message, member.is_joining and not message.is_settled
+                self._on_settings(member.pool.stage.name, message.settings, now)
+            case wire.Result() if message.call in member.calls:
+                member.calls[message.call] = message.outcome
             case wire.Draining():
                 member.registered = pb.STATUS_DRAINING
             case wire.Goodbye():

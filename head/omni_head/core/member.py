@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 
 from omni_head.core.breaker import Breaker
 from omni_proto.v1 import coordinator_pb2 as pb
-from omni_wire.messages import Others, ToHead, ToReplica, Welcome
+from omni_wire.messages import Others, Outcome, Standing, ToHead, ToReplica, Welcome
 from omni_wire.session import Session
 
 if TYPE_CHECKING:
@@ -41,6 +41,10 @@ class Member:
     link: Link = Link.NONE
     session: Session[ToReplica, ToHead] | None = None
     welcome: Welcome | None = None
+    standing: Standing = field(default_factory=Standing)
+    is_joining: bool = False
+    """It has yet to obey the settings that it was greeted with."""
+    calls: dict[int, Outcome | None] = field(default_factory=dict)
     is_quiet: bool = False
     alive_at: float = 0.0
     """The latest time after which it is known to have been alive."""
@@ -70,4 +74,9 @@ class Member:
             return "down"
         if self.registered >= pb.STATUS_DRAINING:
             return "draining"
-        return "up" if self.link is Link.OPEN else "starting"
+        return "up" if self.link is Link.OPEN and not self.is_joining else "starting"
+
+    @property
+    def is_getting_ready(self) -> bool:
+        """It loads its model, or perhaps an adapter."""
+        return self.status == "starting" or (self.status == "up" and not self.standing.is_settled)

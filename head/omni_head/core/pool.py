@@ -10,6 +10,7 @@ from omni_head.core.member import Member
 from omni_head.core.request import Run
 from omni_loadbalancer import LoadBalancer
 from omni_loadbalancer.affinity import pick_for_session
+from omni_pipeline.settings import Settings, Wishes, merge
 from omni_pipeline.spec import StageSpec
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,10 @@ class StagePool:
         self.asked_for = 0
         """Replicas that a launcher is starting, which may not have registered yet."""
         self.starting_seen_at = float("-inf")
+        self.settings: Settings = {}
+        self.wishes = Wishes(self.settings)
+        self.paused_at: float | None = None
+        """Requests that had begun by then may finish, unless the stage is held too."""
         self._balancer = balancer
         self._balancer_has_failed = False
         self._free: list[Member] = []
@@ -40,6 +45,18 @@ class StagePool:
     @property
     def is_full(self) -> bool:
         return len(self.queue) >= self.stage.max_queue and bool(self.queue or not self._free)
+
+    def learn(self, settings: Settings, now: float) -> bool:
+        """False if it knew them already."""
+        merged = merge(self.settings, settings)
+        if merged is self.settings:
+            return False
+        self.settings, self.wishes = merged, Wishes(merged)
+        if self.wishes.pause is None or self.paused_at is None:
+            self.paused_at = now if self.wishes.pause else None
+        for member in self.members.values():
+            self.refresh(member)
+        return True
 
     def refresh(self, member: Member) -> None:
         """Call after any change to a member. It keeps a pick's cost the same at any size of pool."""
@@ -53,7 +70,8 @@ class StagePool:
         else:
             self._tripped.discard(member)
 
-        is_free = is_up and not member.is_quiet and member.load < member.capacity
+        is_held = member.is_quiet or member.standing.is_held or self.wishes.holds
+        is_free = is_up and not is_held and member.load < member.capacity
         if is_free and member not in self._free_index:
             self._free_index[member] = len(self._free)
             self._free.append(member)
@@ -70,9 +88,9 @@ class StagePool:
 
     def could_serve(self, run: Run) -> bool:
         """Waiting for a slot will get this run somewhere."""
-        if run.revision is None:
+        if run.revision is None and run.params.lora is None:
             return bool(self.up)
-        return any(recovery.has_same_weights(run, member) for member in self.up)
+        return self.wishes.holds or any(recovery.has_its_weights(run, member) for member in self.up)
 
     def has_healthy_member(self) -> bool:
         return len(self._tripped) < len(self.up)
@@ -89,12 +107,14 @@ class StagePool:
 
     def _pick(self, run: Run, now: float) -> Member | None:
         request, candidates = run.request, self._free
-        if run.attempts:
-            candidates = [member for member in candidates if recovery.may_rerun_on(run, member)]
+        if self.paused_at is not None and request.began_at > self.paused_at:
+            return None
+        if run.attempts or run.params.lora:
+            candidates = [member for member in candidates if recovery.may_run_on(run, member)]
         shared = request.family.get(run.name) if request.family else None
-        if shared is not None and shared in self.up and recovery.has_same_weights(run, shared):
+        if shared is not None and shared in self.up and recovery.has_its_weights(run, shared):
             return shared if shared in candidates else None
-        if run.avoid and any(m is not run.avoid and recovery.has_same_weights(run, m) for m in self.up):
+        if run.avoid and any(m is not run.avoid and recovery.has_its_weights(run, m) for m in self.up):
             candidates = [member for member in candidates if member is not run.avoid]
         # If every replica fails, the requests are the likelier cause, and holding them back helps nobody.
         if self._tripped and self.has_healthy_member():

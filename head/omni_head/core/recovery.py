@@ -17,12 +17,14 @@ MAX_LOSSES = 10
 PROBATION_S = 0.1
 
 
-def has_same_weights(run: Run, member: Member) -> bool:
+def has_its_weights(run: Run, member: Member) -> bool:
+    if run.params.lora is not None and run.params.lora not in member.standing.loras:
+        return False
     return run.revision is None or (member.welcome is not None and member.welcome.revision == run.revision)
 
 
-def may_rerun_on(run: Run, member: Member) -> bool:
-    if not has_same_weights(run, member):
+def may_run_on(run: Run, member: Member) -> bool:
+    if not has_its_weights(run, member):
         return False
     if not run.strikes:
         return True
@@ -46,7 +48,7 @@ def strike(run: Run, now: float) -> bool:
 
 
 def can_rerun(run: Run, attempt: Attempt) -> bool:
-    return attempt.welcome.recovery != "restart" or not run.was_read
+    return attempt.recovery != "restart" or not run.was_read
 
 
 def prepare_rerun(run: Run, attempt: Attempt, cause: str) -> StageFailed | None:
@@ -54,9 +56,9 @@ def prepare_rerun(run: Run, attempt: Attempt, cause: str) -> StageFailed | None:
     if not can_rerun(run, attempt):
         return StageFailed(
             f'stage "{run.name}" was cut off in the middle of its output ({cause}), '
-            'and cannot resume, because its recovery is "restart"'
+            'and cannot resume, because its recovery for this request is "restart"'
         )
-    if attempt.welcome.recovery == "restart":
+    if attempt.recovery == "restart":
         run.log, run.log_weight = [], 0
-    run.revision = attempt.welcome.revision if run.log else None
+    run.revision = attempt.revision if run.log else None
     return None

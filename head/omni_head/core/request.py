@@ -11,8 +11,8 @@ import msgspec
 
 from omni_pipeline import Chunk, OmniError, Prompt, SamplingParams
 from omni_pipeline.route import Route, Step
-from omni_pipeline.spec import FinishReason
-from omni_wire.messages import Done, Usage, Welcome
+from omni_pipeline.spec import FinishReason, Recovery
+from omni_wire.messages import Done, Usage
 
 if TYPE_CHECKING:
     from omni_head.core.member import Member
@@ -30,6 +30,13 @@ class Job(msgspec.Struct, frozen=True):
     priority: int = 0
     session_id: str | None = None
     timeout_s: float | None = None
+    trace_headers: dict[str, str] | None = None
+    index: int = 0
+    """Its place among the jobs that one caller sent together."""
+
+
+CALLER = "<caller>"
+"""Among a step's inputs, this is a prompt that arrives in pieces."""
 
 
 class Phase(Enum):
@@ -46,7 +53,8 @@ class Attempt:
 
     id: int
     member: Member
-    welcome: Welcome
+    recovery: Recovery
+    revision: str | None
     active_at: float
     fed: dict[str, int]
     """For each input that has not ended, how many of its chunks were sent."""
@@ -54,6 +62,17 @@ class Attempt:
     """Weight received, for which no credit has been given yet."""
     further_since: float | None = None
     """When it passed the furthest point of the attempts that were lost."""
+
+
+@dataclass(eq=False, slots=True)
+class StreamedPrompt:
+    """To the stages that read it, it is the output of one more stage."""
+
+    request: Request
+    name: str = CALLER
+    phase: Phase = Phase.RUNNING
+    log: list[Chunk] = field(default_factory=list)
+    was_read: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -87,6 +106,13 @@ class Run:
     furthest: int = 0
     avoid: Member | None = None
 
+    queued_at: float = 0.0
+    queued_s: float = 0.0
+    started_at: float | None = None
+    first_output_at: float | None = None
+    done_at: float | None = None
+    last_replica: str | None = None
+
     @property
     def name(self) -> str:
         return self.step.stage.name
@@ -107,6 +133,8 @@ class Request:
     family: dict[str, Member] | None = None
     """Shared with its parent and companions: the replica that they use in each stage."""
     placed: dict[str, Member] = field(default_factory=dict)
+    streamed: StreamedPrompt | None = None
+    began_at: float = float("inf")
 
     held: int = 0
     """Its share of the head's memory budget, until it is released."""
@@ -132,11 +160,14 @@ class Request:
     def priority(self) -> int:
         return self.job.priority
 
+    def source(self, name: str) -> Run | StreamedPrompt:
+        return self.streamed if name == CALLER and self.streamed else self.runs[name]
+
     @property
     def finish_reason(self) -> FinishReason:
         for run in self.runs.values():
-            if run.done and run.done.finish_reason == "length":
-                return "length"
+            if run.done and run.done.finish_reason != "stop":
+                return run.done.finish_reason
         return "stop"
 
     @property
@@ -148,4 +179,4 @@ class Request:
         return None
 
 
-Delivery = tuple[Step, list[Chunk]]
+Delivery = tuple[Run, list[Chunk]]

@@ -5,19 +5,20 @@ again. A run waits only for earlier stages or for the caller, so slots cannot de
 """
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from random import Random
-
-import msgspec
 
 from omni_head.core import checks, recovery, watchdog
 from omni_head.core.fleet import Action, AttemptNews, Fleet
 from omni_head.core.member import Member
 from omni_head.core.pool import StagePool
-from omni_head.core.request import Attempt, Delivery, Job, Phase, Request, Run
+from omni_head.core.request import CALLER, Attempt, Delivery, Job, Phase, Request, Run, StreamedPrompt
+from omni_head.core.submitting import submit_for
 from omni_loadbalancer.policies import DEFAULT_POLICY, find_policy
+from omni_pipeline import Chunk
 from omni_pipeline.errors import Aborted, InvalidRequest, OmniError, Overloaded, StageFailed, TimedOut
 from omni_pipeline.sampling import NO_PARAMS
+from omni_pipeline.settings import Settings
 from omni_pipeline.spec import Pipeline
 from omni_proto.v1.coordinator_pb2 import Replica
 from omni_wire import messages as wire
@@ -34,7 +35,7 @@ class Scheduler:
             stage.name: StagePool(stage, find_policy(stage.lb_policy or DEFAULT_POLICY)(random))
             for stage in pipeline.stages
         }
-        self.fleet = Fleet(pipeline, self.pools, self._on_news, self._on_lost)
+        self.fleet = Fleet(pipeline, self.pools, self._on_news, self._on_lost, self._learn)
         self.requests: dict[Request, None] = {}
         self.unreleased = 0
         self.held = 0
@@ -48,6 +49,32 @@ class Scheduler:
 
     def submit(self, job: Job, now: float, parent: Request | None = None) -> Request:
         """A request with a `parent` uses the same replicas. Once admitted, it is never refused for load."""
+        self._check_room(job)
+        return self._admit(job, now, parent)
+
+    def submit_together(self, jobs: Sequence[Job], now: float, as_companions: bool) -> list[Request]:
+        """They are admitted or refused as one, so that a large group is not refused for its own size."""
+        first = self.submit(jobs[0], now)
+        return [first, *(self._admit(job, now, first if as_companions else None) for job in jobs[1:])]
+
+    def feed(self, request: Request, piece: Chunk | None, now: float) -> None:
+        """The next piece of a streamed prompt, or None for its end."""
+        if request.has_ended or (streamed := request.streamed) is None:
+            return
+        if piece is None:
+            streamed.phase = Phase.DONE
+        else:
+            streamed.log.append(piece)
+            self._hold(
+                request, wire.CHUNK_OVERHEAD + len(piece.text) + len(piece.audio.pcm if piece.audio else b"")
+            )
+        if self._is_short_of_memory():
+            self._end(request, Overloaded("this head can hold no more of the prompt (max_held_mib)"))
+        else:
+            self._pass_downstream(streamed, now)
+        self._dispatch(now)
+
+    def _check_room(self, job: Job) -> None:
         if self.unreleased >= self._pipeline.max_requests:
             raise Overloaded(f"this head already has {self.unreleased} requests (max_requests)")
         if self._is_short_of_memory():
@@ -55,6 +82,8 @@ class Scheduler:
         for step in job.route:
             if self.pools[step.stage.name].is_full:
                 raise Overloaded(f'the queue of stage "{step.stage.name}" is full (max_queue)')
+
+    def _admit(self, job: Job, now: float, parent: Request | None) -> Request:
         deadline = now + min(job.timeout_s or float("inf"), self._pipeline.request_timeout_s)
         request = Request(job, next(self._numbers), self._random.getrandbits(62), now, deadline)
         if parent is not None:
@@ -68,6 +97,8 @@ class Scheduler:
             run = request.runs[stage.name] = Run(request, step, self.pools[stage.name], params)
             if not step.inputs:
                 self._enqueue(run, now)
+            elif CALLER in step.inputs:
+                request.streamed = StreamedPrompt(request)
         self._dispatch(now)
         return request
 
@@ -77,7 +108,7 @@ class Scheduler:
         if request.job.stream or request.has_ended:
             for run in request.runs.values():
                 if run.step.output and run.taken < len(run.log):
-                    deliveries.append((run.step, run.log[run.taken :]))
+                    deliveries.append((run, run.log[run.taken :]))
                     run.taken, run.was_read = len(run.log), True
         request.untaken = 0
         if request.behind_since is not None:
@@ -101,6 +132,10 @@ class Scheduler:
 
     def snapshot(self, stage: str, records: Iterable[Replica], now: float) -> None:
         self.fleet.snapshot(stage, records, now)
+        self._dispatch(now)
+
+    def learn(self, stage: str, settings: Settings, now: float) -> None:
+        self._learn(stage, settings, now)
         self._dispatch(now)
 
     def knock_answered(self, replica_id: str, knocked_at: float) -> None:
@@ -136,7 +171,7 @@ class Scheduler:
     # Starting attempts
 
     def _enqueue(self, run: Run, now: float) -> None:
-        run.phase = Phase.QUEUED
+        run.phase, run.queued_at = Phase.QUEUED, now
         run.starved_since = None if run.pool.could_serve(run) else now
         run.pool.enqueue(run)
 
@@ -148,14 +183,18 @@ class Scheduler:
 
     def _start(self, run: Run, member: Member, now: float) -> None:
         assert member.welcome is not None
-        request, inputs = run.request, run.step.inputs
+        request, inputs, welcome = run.request, run.step.inputs, member.welcome
         asked = tuple(request.job.params[run.name].given()) if run.name in request.job.params else ()
         if error := checks.unhonoured_parameter(run, asked):
             run.phase = Phase.PENDING
             self._end(request, error)
             return
-        attempt = Attempt(next(self._numbers), member, member.welcome, now, dict.fromkeys(inputs, 0))
+        fed = dict.fromkeys(inputs, 0)
+        attempt = Attempt(next(self._numbers), member, welcome.recovery, welcome.revision, now, fed)
+        if not run.attempts:
+            run.started_at, request.began_at = now, min(request.began_at, now)
         run.phase, run.attempt, run.attempts = Phase.RUNNING, attempt, run.attempts + 1
+        run.queued_s, run.last_replica = run.queued_s + now - run.queued_at, member.id
         (request.placed if request.family is None else request.family)[run.name] = member
         member.runs[attempt.id] = run
         if run.strikes:
@@ -163,20 +202,11 @@ class Scheduler:
         if member.breaker.is_tripped:
             member.breaker.probed(now)
         run.pool.refresh(member)
-
-        prompt = request.prompt
-        spoken = prompt.audio is not None
-        if spoken and inputs:
-            prompt = msgspec.structs.replace(prompt, audio=None)
-        seed = request.seed if run.params.seed is None else run.params.seed
-        submit = wire.Submit(
-            attempt.id, request.id, prompt, run.params, asked, seed, inputs, spoken, run.log[:], run.strikes
-        )
-        self.fleet.send(member, submit)
+        self.fleet.send(member, submit_for(run, attempt, asked))
         for source in inputs:
-            self._feed(attempt, request.runs[source], now)
+            self._feed(attempt, request.source(source), now)
 
-    def _feed(self, attempt: Attempt, source: Run, now: float) -> None:
+    def _feed(self, attempt: Attempt, source: Run | StreamedPrompt, now: float) -> None:
         chunks, last = source.log[attempt.fed[source.name] :], source.phase is Phase.DONE
         if chunks or last:
             self.fleet.send(attempt.member, wire.Feed(attempt.id, source.name, chunks, last))
@@ -185,15 +215,16 @@ class Scheduler:
             if last:
                 del attempt.fed[source.name]
 
-    def _pass_downstream(self, source: Run, now: float) -> None:
-        runs = source.request.runs
-        for run in runs.values():
+    def _pass_downstream(self, source: Run | StreamedPrompt, now: float) -> None:
+        request = source.request
+        for run in request.runs.values():
             if source.name not in run.step.inputs:
                 continue
             if run.attempt is not None:
                 self._feed(run.attempt, source, now)
             elif run.phase is Phase.PENDING and (
-                run.pool.streams_input or all(runs[name].phase is Phase.DONE for name in run.step.inputs)
+                run.pool.streams_input
+                or all(request.source(name).phase is Phase.DONE for name in run.step.inputs)
             ):
                 self._enqueue(run, now)
 
@@ -214,6 +245,10 @@ class Scheduler:
 
     def _commit(self, run: Run, attempt: Attempt, output: wire.Output, now: float) -> None:
         request, limit = run.request, run.step.stage.max_output_mib
+        if not run.log:
+            run.first_output_at = now
+        if not output.can_resume:
+            attempt.recovery = "restart"
         run.log += output.chunks
         run.log_weight += output.weight
         if run.log_weight > limit * 2**20:
@@ -245,12 +280,14 @@ class Scheduler:
         member.served += 1
         member.breaker.succeeded()
         self._detach(run)
-        run.phase, run.done = Phase.DONE, done
+        run.phase, run.done, run.done_at = Phase.DONE, done, now
         if error := checks.wrong_kind_of_output(run):
             self._end(run.request, error)
         elif all(other.phase is Phase.DONE for other in run.request.runs.values() if other.step.output):
             self._end(run.request, None)
         else:
+            if run.step.output and run.request.job.stream:
+                self._woken[run.request] = None
             self._pass_downstream(run, now)
 
     def _fail(self, run: Run, attempt: Attempt, failed: wire.Failed, now: float) -> None:
@@ -304,6 +341,20 @@ class Scheduler:
             self._end(run.request, error)
         else:
             self._enqueue(run, now)
+
+    def _learn(self, stage: str, settings: Settings, now: float) -> None:
+        """Each head takes its own attempts off a stage that is held."""
+        if (pool := self.pools.get(stage)) is None or not pool.learn(settings, now):
+            return
+        cause = "it was put to sleep" if pool.wishes.sleep else "it was paused"
+        for member in pool.members.values():
+            if member.standing.settings != pool.settings:
+                self.fleet.send(member, wire.Settle(dict(pool.settings)))
+            for run in list(member.runs.values()) if pool.wishes.holds else ():
+                if pool.wishes.aborts:
+                    self._end(run.request, Aborted(f'stage "{stage}" gave the request up: {cause}'))
+                elif run.attempt:
+                    self._rerun(run, self._abort(run), cause, now)
 
     def _acquit_if_harmless(self, run: Run, attempt: Attempt, heard_at: float) -> None:
         if recovery.has_proved_harmless(attempt, heard_at):

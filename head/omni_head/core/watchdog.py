@@ -3,7 +3,7 @@
 from typing import Literal
 
 from omni_head.core.request import Attempt, Phase, Request, Run
-from omni_pipeline.errors import TimedOut, Unavailable
+from omni_pipeline.errors import InvalidRequest, OmniError, TimedOut, Unavailable, unknown
 
 SLOW_READER_S = 1.0
 
@@ -12,6 +12,8 @@ def waiting_for(run: Run) -> str | None:
     match run.phase:
         case Phase.PENDING:
             return "input"
+        case Phase.QUEUED if run.pool.wishes.sleep or run.pool.wishes.pause:
+            return "wake_up" if run.pool.wishes.sleep else "resume_generation"
         case Phase.QUEUED:
             return "slot" if run.pool.could_serve(run) else "replica"
         case Phase.DONE:
@@ -36,8 +38,12 @@ def has_stalled(run: Run, attempt: Attempt, now: float, missed: float) -> bool:
     return now - attempt.active_at > run.step.stage.stall_timeout_s
 
 
-def starvation_error(run: Run, now: float) -> Unavailable | None:
-    pool, stage = run.pool, run.step.stage
+def starvation_error(run: Run, now: float) -> OmniError | None:
+    pool, stage, lora = run.pool, run.step.stage, run.params.lora
+    if lora is not None and lora not in pool.wishes.loras and pool.up:
+        return InvalidRequest(
+            f'stage "{stage.name}": {unknown("adapter", lora, pool.wishes.loras)}', param="lora"
+        )
     if pool.could_serve(run):
         run.starved_since = None
         return None
@@ -50,7 +56,13 @@ def starvation_error(run: Run, now: float) -> Unavailable | None:
         )
     if now - max(run.starved_since, pool.starting_seen_at) < stage.dispatch_timeout_s:
         return None
-    which = f" with revision {run.revision}, on which the request began" if pool.up else ""
+    which = ""
+    if pool.up:
+        which = (
+            f' with adapter "{lora}"'
+            if lora
+            else f" with revision {run.revision}, on which the request began"
+        )
     refusals = [f"; {m.id} was {m.reason}" for m in pool.members.values() if m.reason.startswith("refused")]
     return Unavailable(
         f'stage "{stage.name}" has had no replica up{which} for {waited:.0f} s{"".join(refusals[:1])}'
@@ -67,6 +79,6 @@ def remedy_for_slow_reader(request: Request, now: float) -> Literal["park", "buf
     running = [(run, run.attempt) for run in request.runs.values() if run.attempt]
     if all(attempt.member.load < attempt.member.capacity for _, attempt in running):
         return None
-    if all(attempt.welcome.recovery != "restart" or not run.log for run, attempt in running):
+    if all(attempt.recovery != "restart" or not run.log for run, attempt in running):
         return "park"
     return "buffer"

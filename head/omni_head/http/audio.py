@@ -6,11 +6,12 @@ from collections.abc import AsyncGenerator
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
-from omni_head.head import Reply
 from omni_head.http import codecs
-from omni_head.http.bodies import Body, Parser, SpeechBody, TranscriptionBody
-from omni_head.http.exchange import Exchange, json_response, params_for
-from omni_pipeline import Audio, Chunk, InvalidRequest, Prompt, SamplingParams
+from omni_head.http.bodies import Parser, SpeechBody, TranscriptionBody
+from omni_head.http.exchange import Exchange, json_response
+from omni_head.planning import params_for
+from omni_head.reply import Reply
+from omni_pipeline import Chunk, InvalidRequest, Prompt, SamplingParams
 
 _SPEECH = Parser(SpeechBody)
 _TRANSCRIPTION = Parser(TranscriptionBody)
@@ -19,12 +20,11 @@ _CONTENT_TYPES = {"mp3": "audio/mpeg", "opus": "audio/ogg"}
 
 async def speech(exchange: Exchange) -> web.StreamResponse:
     body = _SPEECH.from_json(await exchange.http.read())
-    exchange.api.check_model(body.model)
-    route, format = exchange.api.speech_route(), body.response_format
+    exchange.check_model(body.model)
+    route, format = exchange.planner.speech_route(), body.response_format
     asked = SamplingParams(voice=body.voice, speed=None if body.speed == 1 else body.speed)
-    with exchange.submit(
-        body, Prompt(text=body.input), route, params_for(route, "audio", asked), True
-    ) as reply:
+    job = exchange.job(body, Prompt(body.input), route, params_for(route, "audio", asked), stream=True)
+    with exchange.head.submit(job) as reply:
         content_type = _CONTENT_TYPES.get(format, f"audio/{format}")
         return await exchange.send_stream(reply, _encoded(reply, codecs.AudioWriter(format)), content_type)
 
@@ -45,25 +45,21 @@ async def transcription(exchange: Exchange) -> web.StreamResponse:
         raise InvalidRequest(f"the form cannot be read: {error}") from None
     file = form.pop("file", None)
     body = _TRANSCRIPTION.from_fields({key.removesuffix("[]"): form[key] for key in form}, strict=False)
-    exchange.api.check_model(body.model)
-    rate = exchange.api.transcription_route()[0].stage.input_sample_rate
+    exchange.check_model(body.model)
+    route = exchange.planner.transcription_route()
     if file is None or isinstance(file, str):
         raise InvalidRequest("file: an uploaded audio file is required", param="file")
     data = await asyncio.to_thread(file.file.read) if isinstance(file, web.FileField) else bytes(file)
 
-    audio = await codecs.decode(data, rate, "file")
+    audio = await codecs.decode(data, route[0].stage.input_sample_rate, "file")
     params = SamplingParams(
         language=body.language or None,
         initial_prompt=body.prompt or None,
         temperature=body.temperature or None,
     )
-    text = await transcribe(exchange, body, audio, params)
+    job = exchange.job(body, Prompt(audio=audio), route, params_for(route, "text", params))
+    with exchange.head.submit(job) as reply:
+        text = (await reply.whole())[0]["text"].text
     if body.response_format == "text":
         return web.Response(text=f"{text}\n")
     return json_response({"text": text, "usage": {"type": "duration", "seconds": round(audio.seconds, 2)}})
-
-
-async def transcribe(exchange: Exchange, body: Body, audio: Audio, params: SamplingParams) -> str:
-    route = exchange.api.transcription_route()
-    with exchange.submit(body, Prompt(audio=audio), route, params_for(route, "text", params), False) as reply:
-        return (await reply.whole())["text"].text

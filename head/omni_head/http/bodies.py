@@ -1,24 +1,21 @@
 """Request bodies. A field that is not obeyed is refused, unless its value asks for nothing."""
 
-import re
 from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta
 
-from omni_pipeline import InvalidRequest, SamplingParams
+from omni_head.conversation import ChatMessage
+from omni_head.validation import Strict, convert
+from omni_pipeline import InvalidRequest, Prompt, SamplingParams, sampling
 from omni_pipeline.errors import unknown
-from omni_pipeline.sampling import MaxTokens, Seed, Speed, Stop, Temperature, TopK, TopP
 from omni_pipeline.spec import Seconds
 
 ANY_VALUE = None
+MAX_PROMPTS = 2048
 
 
-class _Strict(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
-    pass
-
-
-class Body(_Strict, kw_only=True):
+class Body(Strict, kw_only=True):
     model: str
     priority: Annotated[int, Meta(ge=-(2**31), le=2**31)] = 0
     timeout_s: Seconds | None = None
@@ -27,112 +24,136 @@ class Body(_Strict, kw_only=True):
     """OpenAI's other fields, each with the values besides null that leave the answer as it is."""
 
 
-class StreamOptions(_Strict):
+class StreamOptions(Strict):
     include_usage: bool | None = None
     include_obfuscation: Literal[False] | None = None
 
 
 class TextBody(Body, kw_only=True):
+    n: sampling.Choices = 1
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-    max_tokens: MaxTokens | None = None
-    temperature: Temperature | None = None
-    top_p: TopP | None = None
-    top_k: TopK | None = None
-    stop: Stop | None = None
-    seed: Seed | None = None
+    response_format: dict[str, Any] | None = None
+    max_tokens: sampling.MaxTokens | None = None
+    temperature: sampling.Temperature | None = None
+    top_p: sampling.TopP | None = None
+    presence_penalty: sampling.Penalty | None = None
+    frequency_penalty: sampling.Penalty | None = None
+    logit_bias: sampling.LogitBias | None = None
+    stop: sampling.Stop | None = None
+    seed: sampling.Seed | None = None
+    # vLLM's additions
+    min_tokens: sampling.Natural | None = None
+    top_k: sampling.TopK | None = None
+    min_p: sampling.TopP | None = None
+    repetition_penalty: sampling.RepetitionPenalty | None = None
+    allowed_token_ids: tuple[sampling.Natural, ...] | None = None
+    bad_words: tuple[str, ...] | None = None
+    stop_token_ids: tuple[sampling.Natural, ...] | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
     ignore_eos: bool | None = None
+    structured_outputs: dict[str, Any] | None = None
 
-    inert: ClassVar = {
-        "user": ANY_VALUE,
-        "n": (1,),
-        "frequency_penalty": (0,),
-        "presence_penalty": (0,),
-        "repetition_penalty": (1,),
-        "logit_bias": ({},),
-    }
+    inert: ClassVar = {"user": ANY_VALUE}
 
     @property
     def wants_usage(self) -> bool:
         return bool(self.stream_options and self.stream_options.include_usage)
 
-    def sampling_params(self) -> SamplingParams:
-        return SamplingParams(
+    def sampling_params(self, **others: Any) -> SamplingParams:
+        params = SamplingParams(
+            response_format=self.response_format,
             max_tokens=self.max_tokens,
             temperature=self.temperature,
             top_p=self.top_p,
-            top_k=self.top_k,
-            stop=self.stop or None,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logit_bias=self.logit_bias,
+            stop=self.stop,
             seed=self.seed,
-            ignore_eos=self.ignore_eos or None,
+            min_tokens=self.min_tokens,
+            top_k=self.top_k,
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty,
+            allowed_token_ids=self.allowed_token_ids,
+            bad_words=self.bad_words,
+            stop_token_ids=self.stop_token_ids,
+            include_stop_str_in_output=self.include_stop_str_in_output,
+            skip_special_tokens=self.skip_special_tokens,
+            ignore_eos=self.ignore_eos,
+            structured_outputs=self.structured_outputs,
+            **others,
+        )
+        has_free_form = params.response_format or params.structured_outputs or params.chat_template_kwargs
+        return (
+            sampling.check_free_form(params)
+            if has_free_form or params.tools or params.tool_choice
+            else params
         )
 
 
 class CompletionBody(TextBody, kw_only=True):
     prompt: str | list[Any]
+    logprobs: sampling.TopLogprobs | None = None
 
-    inert: ClassVar = TextBody.inert | {"best_of": (1,), "echo": (False,), "logprobs": (), "suffix": ("",)}
-
-
-class TextPart(_Strict, tag="text"):
-    text: str
+    inert: ClassVar = TextBody.inert | {"best_of": (1,), "echo": (False,), "suffix": ("",)}
 
 
-class InputAudio(_Strict):
-    data: bytes
-    format: str | None = None  # The file itself says.
-
-
-class AudioPart(_Strict, tag="input_audio"):
-    input_audio: InputAudio
-
-
-class EarlierAudio(msgspec.Struct):
-    transcript: str | None = None
-
-
-class ChatMessage(_Strict):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart | AudioPart] | None = None
-    # These are in a message that the client has received, and so may send back.
-    audio: EarlierAudio | None = None
-    annotations: Any = None
-    parsed: Any = None
-    name: None = None
-    tool_call_id: None = None
-    refusal: None = None
-    function_call: None = None
-    tool_calls: Annotated[list[Any], Meta(max_length=0)] | None = None
-
-
-class AudioOptions(_Strict):
+class AudioOptions(Strict):
     format: Literal["wav", "pcm16", "mp3", "opus", "aac", "flac"] | None = None
     voice: str | None = None
 
 
+Modalities = Annotated[tuple[Literal["text", "audio"], ...], Meta(min_length=1, max_length=2)]
+
+
 class ChatBody(TextBody, kw_only=True):
     messages: Annotated[list[ChatMessage], Meta(min_length=1)]
-    max_completion_tokens: MaxTokens | None = None
-    modalities: Annotated[tuple[Literal["text", "audio"], ...], Meta(min_length=1, max_length=2)] | None = (
-        None
-    )
+    max_completion_tokens: sampling.MaxTokens | None = None
+    modalities: Modalities | None = None
     audio: AudioOptions | None = None
+    logprobs: bool | None = None
+    top_logprobs: sampling.TopLogprobs | None = None
+    tools: tuple[dict[str, Any], ...] | None = None
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
 
     inert: ClassVar = TextBody.inert | {
-        **dict.fromkeys(
-            ("metadata", "safety_identifier", "prompt_cache_key", "parallel_tool_calls"), ANY_VALUE
-        ),
-        **dict.fromkeys(
-            ("moderation", "prediction", "reasoning_effort", "verbosity", "web_search_options"), ()
-        ),
-        **dict.fromkeys(("prompt_cache_options", "prompt_cache_retention"), ()),
-        **dict.fromkeys(("tools", "functions"), ([],)),
-        **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
-        "logprobs": (False,),
-        "top_logprobs": (0,),
-        "response_format": ({"type": "text"},),
+        **dict.fromkeys(("metadata", "safety_identifier", "prompt_cache_key"), ANY_VALUE),
+        **dict.fromkeys(("moderation", "prediction", "reasoning_effort", "verbosity"), ()),
+        **dict.fromkeys(("prompt_cache_options", "prompt_cache_retention", "web_search_options"), ()),
+        "functions": ([],),
+        "function_call": ("none", "auto"),
         "service_tier": ("auto", "default"),
         "store": (False,),
+    }
+
+
+class EmbeddingBody(Body, kw_only=True):
+    input: str | list[Any]
+    dimensions: sampling.Dimensions | None = None
+    encoding_format: Literal["float", "base64"] = "float"
+
+    inert: ClassVar = {"user": ANY_VALUE}
+
+
+class ImageBody(Body, kw_only=True):
+    prompt: Annotated[str, Meta(min_length=1)]
+    n: Annotated[int, Meta(ge=1, le=10)] = 1
+    size: Annotated[str, Meta(pattern=r"^(auto|\d{1,6}x\d{1,6})\Z")] = "auto"
+    output_format: Literal["png", "jpeg", "webp"] = "png"
+    seed: sampling.Seed | None = None
+
+    inert: ClassVar = {
+        **dict.fromkeys(("output_compression", "style"), ()),
+        **dict.fromkeys(("quality", "moderation"), ("auto", "standard")),
+        "background": ("auto", "opaque"),
+        "partial_images": (0,),
+        "response_format": ("b64_json",),
+        "stream": (False,),
+        "user": ANY_VALUE,
     }
 
 
@@ -140,7 +161,7 @@ class SpeechBody(Body, kw_only=True):
     input: Annotated[str, Meta(min_length=1)]
     voice: str | None = None
     response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm"] = "mp3"
-    speed: Speed = 1
+    speed: sampling.Speed = 1
 
     inert: ClassVar = {"instructions": ("",), "stream_format": ("audio",)}
 
@@ -148,7 +169,7 @@ class SpeechBody(Body, kw_only=True):
 class TranscriptionBody(Body, kw_only=True):
     language: str | None = None
     prompt: str | None = None
-    temperature: Temperature = 0
+    temperature: sampling.Temperature = 0
     response_format: Literal["json", "text"] = "json"
 
     inert: ClassVar = {
@@ -172,14 +193,9 @@ class Parser(Generic[B]):
             return self._decoder.decode(data)
         except (ValueError, RecursionError):
             pass  # Either it has inert fields, or the slower road will say what is wrong.
-        try:
-            fields = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
-        except (ValueError, RecursionError) as error:
-            raise InvalidRequest(f"the body must be a JSON object: {error}") from None
-        return self.from_fields(fields, strict=True)
+        return self.from_fields(read_object(data), strict=True)
 
     def from_fields(self, fields: dict[str, Any], *, strict: bool) -> B:
-        """Unless `strict`, numbers may be text, as they are in a form."""
         known, inert = self._body.__struct_fields__, self._body.inert
         for name, value in fields.items():
             if name not in known and name not in inert:
@@ -191,22 +207,33 @@ class Parser(Generic[B]):
             ):
                 raise InvalidRequest(f'"{name}" is not supported', param=name)
         given = {name: value for name, value in fields.items() if name in known and value is not None}
-        try:
-            return msgspec.convert(given, self._body, strict=strict)
-        except msgspec.ValidationError as error:
-            raise _naming_the_field(error) from None
+        return convert(given, self._body, strict=strict)
+
+
+def read_object(data: bytes) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"the body must be a JSON object: {error}") from None
 
 
 def _among(value: Any, harmless: tuple[Any, ...]) -> bool:
     return any(value == other and isinstance(value, bool) == isinstance(other, bool) for other in harmless)
 
 
-def _naming_the_field(error: msgspec.ValidationError) -> InvalidRequest:
-    problem, _, place = str(error).partition(" - at `$")
-    param = place.strip(".`")
-    if field := re.fullmatch(r"Object (missing required|contains unknown) field `(.*)`", problem):
-        param = f"{param}.{field[2]}".lstrip(".")
-        problem = "it is required" if field[1] == "missing required" else "it is not supported"
-    elif value := re.fullmatch(r"Invalid (?:enum )?value (.*)", problem):
-        problem = f"{value[1]} is not supported"
-    return InvalidRequest(f"{param}: {problem[0].lower()}{problem[1:]}", param=param)
+def read_prompts(given: str | list[Any], param: str) -> list[Prompt]:
+    """A text, a list of token ids, or a list of either."""
+    if isinstance(given, str):
+        return [Prompt(given)]
+    several = given if given and isinstance(given[0], str | list) else [given]
+    if len(several) > MAX_PROMPTS:
+        raise InvalidRequest(f"{param}: at most {MAX_PROMPTS} in one request", param=param)
+    if not all(isinstance(each, str) or _are_token_ids(each) for each in several):
+        raise InvalidRequest(
+            f"{param}: expected a text, a list of token ids, or a list of either", param=param
+        )
+    return [Prompt(each) if isinstance(each, str) else Prompt(token_ids=tuple(each)) for each in several]
+
+
+def _are_token_ids(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(type(n) is int and 0 <= n < 2**31 for n in value)

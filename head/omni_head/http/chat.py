@@ -6,13 +6,13 @@ from typing import Any
 
 from aiohttp import web
 
-from omni_head.head import Reply
 from omni_head.http import codecs
-from omni_head.http.audio import transcribe
-from omni_head.http.bodies import AudioPart, ChatBody, ChatMessage, Parser, TextPart
-from omni_head.http.envelope import Envelope, TextEvents
-from omni_head.http.exchange import Exchange, json_response, params_for
-from omni_pipeline import Audio, Chunk, InvalidRequest, Message, Prompt, SamplingParams
+from omni_head.http.bodies import ChatBody, Parser
+from omni_head.http.envelope import Envelope, Json, TextEvents
+from omni_head.http.exchange import Exchange, json_response
+from omni_head.planning import StageParams, choices, params_for
+from omni_head.reply import Reply
+from omni_pipeline import Audio, Chunk, InvalidRequest, Logprob, SamplingParams, ToolCall
 from omni_pipeline.route import Route
 from omni_pipeline.sampling import NO_PARAMS
 
@@ -20,25 +20,25 @@ _PARSER = Parser(ChatBody)
 
 
 async def chat(exchange: Exchange) -> web.StreamResponse:
-    body = _PARSER.from_json(await exchange.http.read())
-    exchange.api.check_model(body.model)
+    body, planner = _PARSER.from_json(await exchange.http.read()), exchange.planner
+    exchange.check_model(body.model)
     wanted = body.modalities or ("text",)
-    route = exchange.api.route_through("audio" if _has_audio(body.messages[-1]) else "text", wanted)
-    params = _params(body, route)
-    speech = _Speech(exchange, body) if "audio" in wanted else None
-    with exchange.submit(
-        body, await _prompt(exchange, body, route), route, params, bool(body.stream)
-    ) as reply:
+    prompt = await planner.conversation(body.messages)
+    route = planner.route_for(prompt, wanted)
+    job = exchange.job(body, prompt, route, _params(body, route), bool(body.stream))
+    jobs = choices(await planner.with_earlier_turns_heard(job), body.n)
+    voices = [_Speech(exchange, body) for _ in jobs] if "audio" in wanted else []
+    with exchange.head.submit(*jobs, as_companions=True) as reply:
         if body.stream:
-            envelope = Envelope(exchange, "chatcmpl", "chat.completion.chunk")
-            return await exchange.send_events(reply, _events(reply, envelope, speech, body.wants_usage))
-        output = await reply.whole()
-        text = output["text"].text if "text" in output else None
-        message: dict[str, Any] = {"role": "assistant", "content": text, "refusal": None}
-        if speech:
-            message["audio"] = await speech.piece(output["audio"].audio, output["audio"].text, last=True)
-        envelope = Envelope(exchange, "chatcmpl", "chat.completion")
-        return json_response(envelope.whole({"message": message}, reply.request))
+            envelope = Envelope(exchange, "chatcmpl", "chat.completion.chunk", body.model, body.n)
+            return await exchange.send_events(reply, _events(reply, envelope, voices, body.wants_usage))
+        outputs = await reply.whole()
+        answers = [_whole(output.get("text")) for output in outputs]
+        for answer, output, voice in zip(answers, outputs, voices, strict=False):
+            spoken = output["audio"]
+            answer["message"]["audio"] = await voice.piece(spoken.audio, spoken.text, last=True)
+        envelope = Envelope(exchange, "chatcmpl", "chat.completion", body.model, body.n)
+        return json_response(envelope.whole(answers, reply.requests))
 
 
 class _Speech:
@@ -62,77 +62,72 @@ class _Speech:
 
 
 async def _events(
-    reply: Reply, envelope: Envelope, speech: _Speech | None, with_usage: bool
+    reply: Reply, envelope: Envelope, voices: list[_Speech], with_usage: bool
 ) -> AsyncGenerator[bytes, None]:
-    texts = TextEvents(envelope.event({"delta": {"content": ""}}))
-    opening = envelope.event({"delta": {"role": "assistant", "content": ""}})
+    indices = range(len(reply.requests))
+    texts = [TextEvents(envelope.event(index, {"delta": {"content": ""}})) for index in indices]
+    opening = b"".join([envelope.event(i, {"delta": {"role": "assistant", "content": ""}}) for i in indices])
     async for deliveries in reply:
-        for step, chunks in deliveries:
-            if speech and step.output == "audio":
+        for run, chunks in deliveries:
+            index = run.request.job.index
+            if run.step.output == "audio":
                 spoken = Chunk.join(chunks)
-                delta = {"audio": await speech.piece(spoken.audio, spoken.text, last=False)}
-                yield opening + envelope.event({"delta": delta})
+                delta = {"audio": await voices[index].piece(spoken.audio, spoken.text, last=False)}
+                yield opening + envelope.event(index, {"delta": delta})
+            elif any(chunk.logprobs or chunk.tool_calls or chunk.reasoning for chunk in chunks):
+                yield opening + b"".join([envelope.event(index, _delta(chunk)) for chunk in chunks])
             else:
-                yield opening + texts.of(chunks)
+                yield opening + texts[index].of(chunks)
             opening = b""
-    if speech:
-        opening += envelope.event({"delta": {"audio": await speech.piece(None, "", last=True)}})
-    yield opening + envelope.last_events({"delta": {}}, reply.request, with_usage)
+    for index, voice in enumerate(voices):
+        opening += envelope.event(index, {"delta": {"audio": await voice.piece(None, "", last=True)}})
+    yield opening + envelope.last_events({"delta": {}}, reply.requests, with_usage)
 
 
-def _params(body: ChatBody, route: Route) -> dict[str, SamplingParams]:
+def _whole(chunk: Chunk | None) -> Json:
+    message: Json = {"role": "assistant", "content": None if chunk is None else chunk.text, "refusal": None}
+    if chunk is None:
+        return {"message": message, "logprobs": None}
+    if chunk.reasoning:
+        message["reasoning"] = chunk.reasoning
+    if chunk.tool_calls:
+        message["content"] = chunk.text if chunk.text.strip() else None
+        message["tool_calls"] = [call.as_openai() for call in ToolCall.assemble(chunk.tool_calls)]
+    return {"message": message, "logprobs": _logprobs(chunk)}
+
+
+def _delta(chunk: Chunk) -> Json:
+    calls = [{"index": piece.index} | piece.as_openai() for piece in chunk.tool_calls]
+    delta = {"content": chunk.text, "reasoning": chunk.reasoning, "tool_calls": calls}
+    return {"delta": {key: value for key, value in delta.items() if value}, "logprobs": _logprobs(chunk)}
+
+
+def _logprobs(chunk: Chunk) -> Json | None:
+    def entry(token: Logprob) -> Json:
+        return {"token": token.text, "logprob": token.logprob, "bytes": list(token.text.encode())}
+
+    content = [entry(token) | {"top_logprobs": list(map(entry, token.top))} for token in chunk.logprobs]
+    return {"content": content, "refusal": None} if content else None
+
+
+def _params(body: ChatBody, route: Route) -> StageParams:
     if body.max_completion_tokens is not None:
         if body.max_tokens not in (None, body.max_completion_tokens):
             raise InvalidRequest("max_tokens and max_completion_tokens differ; give one", param="max_tokens")
         body.max_tokens = body.max_completion_tokens
-    params = params_for(route, "text", body.sampling_params())
+    if body.top_logprobs and not body.logprobs:
+        raise InvalidRequest('top_logprobs needs "logprobs": true', param="top_logprobs")
+    asked = body.sampling_params(
+        logprobs=(body.top_logprobs or 0) if body.logprobs else None,
+        tools=body.tools,
+        tool_choice=body.tool_choice,
+        parallel_tool_calls=body.parallel_tool_calls,
+        chat_template_kwargs=body.chat_template_kwargs,
+    )
+    params = params_for(route, "text", asked)
     if body.audio is not None:
         if "audio" not in (body.modalities or ()):
             raise InvalidRequest('"audio" is set, but "modalities" does not ask for audio', param="audio")
         for name, voice in params_for(route, "audio", SamplingParams(voice=body.audio.voice)).items():
             params[name] = voice.over(params.get(name, NO_PARAMS))
     return params
-
-
-async def _prompt(exchange: Exchange, body: ChatBody, route: Route) -> Prompt:
-    """Only the last turn stays audio. What was said in earlier ones is transcribed first."""
-    messages, audio = [], None
-    for index, message in enumerate(body.messages):
-        text = _text(message, index)
-        if _has_audio(message):
-            if index == len(body.messages) - 1:
-                audio = await _audio(message, index, route)
-            else:
-                earlier = await _audio(message, index, exchange.api.transcription_route())
-                text = f"{text}\n{await transcribe(exchange, body, earlier, NO_PARAMS)}".strip()
-        messages.append(Message("system" if message.role == "developer" else message.role, text))
-    return Prompt(messages=tuple(messages), audio=audio)
-
-
-def _has_audio(message: ChatMessage) -> bool:
-    return isinstance(message.content, list) and any(isinstance(part, AudioPart) for part in message.content)
-
-
-def _text(message: ChatMessage, index: int) -> str:
-    if isinstance(message.content, str):
-        return message.content
-    if message.content is not None:
-        return "\n".join(part.text for part in message.content if isinstance(part, TextPart))
-    if message.audio and message.audio.transcript is not None:
-        return message.audio.transcript
-    param = f"messages[{index}].content"
-    hint = "; earlier audio is not kept, so send its transcript" if message.audio else ""
-    raise InvalidRequest(f"{param}: it is required{hint}", param=param)
-
-
-async def _audio(message: ChatMessage, index: int, route: Route) -> Audio:
-    rate = route[0].stage.input_sample_rate
-    return Audio.join(
-        [
-            await codecs.decode(
-                part.input_audio.data, rate, f"messages[{index}].content[{at}].input_audio.data"
-            )
-            for at, part in enumerate(message.content or ())
-            if isinstance(part, AudioPart)
-        ]
-    )

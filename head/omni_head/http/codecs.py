@@ -1,9 +1,9 @@
-"""Audio codecs, kept off the event loop. FFmpeg loads on first use: a text-only head never pays for it."""
+"""Codecs, kept off the event loop. They load on first use: a text-only head never pays for them."""
 
 import asyncio
 from typing import TYPE_CHECKING
 
-from omni_pipeline import Audio
+from omni_pipeline import Audio, Image
 
 if TYPE_CHECKING:
     from omni_pipeline.audio import Encoder
@@ -16,6 +16,15 @@ async def decode(data: bytes, sample_rate: int, param: str) -> Audio:
         return audio.decode(data, sample_rate, param=param)
 
     return await asyncio.to_thread(work)
+
+
+async def image_as(image: Image, format: str) -> bytes:
+    def work() -> bytes:
+        from omni_pipeline import images
+
+        return images.encode(image.to_pil(), format).data
+
+    return image.data if image.format == format else await asyncio.to_thread(work)
 
 
 class AudioWriter:

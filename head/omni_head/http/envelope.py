@@ -1,6 +1,7 @@
-"""The fields around a chat's or a completion's one choice."""
+"""The fields around a chat's or a completion's choices."""
 
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -9,36 +10,35 @@ from omni_head.core.request import Request
 from omni_head.http.exchange import Exchange, event
 from omni_pipeline import Chunk
 
+Json = dict[str, Any]
 _encode = msgspec.json.encode
 
 
 class Envelope:
-    def __init__(self, exchange: Exchange, id_prefix: str, kind: str) -> None:
+    def __init__(self, exchange: Exchange, id_prefix: str, kind: str, model: str, n: int) -> None:
+        """`n` is the number of choices for each prompt."""
+        self._n = n
         self._fields = {
             "id": f"{id_prefix}-{exchange.unique_id}",
             "object": kind,
             "created": int(time.time()),
-            "model": exchange.api.model,
+            "model": model,
         }
 
-    def whole(self, choice: dict[str, Any], request: Request) -> dict[str, Any]:
-        content = self._around(choice, request.finish_reason)
-        content["usage"] = _usage(request)
-        return content
+    def whole(self, choices: list[Json], requests: Sequence[Request]) -> Json:
+        for index, choice in enumerate(choices):
+            choice["index"], choice["finish_reason"] = index, requests[index].finish_reason
+        return {**self._fields, "choices": choices, "usage": usage(requests, self._n)}
 
-    def event(self, choice: dict[str, Any]) -> bytes:
-        return event(_encode(self._around(choice, None)))
+    def event(self, index: int, choice: Json, finish_reason: str | None = None) -> bytes:
+        choice = {"index": index, "logprobs": None, "finish_reason": finish_reason} | choice
+        return event(_encode({**self._fields, "choices": [choice]}))
 
-    def last_events(self, choice: dict[str, Any], request: Request, with_usage: bool) -> bytes:
-        events = event(_encode(self._around(choice, request.finish_reason)))
+    def last_events(self, choice: Json, requests: Sequence[Request], with_usage: bool) -> bytes:
+        events = [self.event(index, choice, request.finish_reason) for index, request in enumerate(requests)]
         if with_usage:
-            events += event(_encode(self._fields | {"choices": [], "usage": _usage(request)}))
-        return events + event(b"[DONE]")
-
-    def _around(self, choice: dict[str, Any], finish_reason: str | None) -> dict[str, Any]:
-        return self._fields | {
-            "choices": [{"index": 0, "logprobs": None, "finish_reason": finish_reason} | choice]
-        }
+            events.append(event(_encode({**self._fields, "choices": [], "usage": usage(requests, self._n)})))
+        return b"".join(events) + event(b"[DONE]")
 
 
 class TextEvents:
@@ -53,7 +53,22 @@ class TextEvents:
         return b"".join((self._before, self._between.join(texts), self._after)) if texts else b""
 
 
-def _usage(request: Request) -> dict[str, int]:
-    usage = request.usage
-    prompt, completion = (usage.prompt_tokens, usage.completion_tokens) if usage else (0, 0)
-    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+def usage(requests: Sequence[Request], n: int = 1) -> Json:
+    """A prompt counts once, however many choices it has."""
+    prompt = completion = 0
+    cached = None
+    for request in requests:
+        if used := request.usage:
+            completion += used.completion_tokens
+            if request.job.index % n == 0:
+                prompt += used.prompt_tokens
+                if used.cached_tokens is not None:
+                    cached = (cached or 0) + used.cached_tokens
+    counts: Json = {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+    }
+    if cached is not None:
+        counts["prompt_tokens_details"] = {"cached_tokens": cached}
+    return counts

@@ -14,6 +14,7 @@ _STATUS = {
     errors.NotFound: 404,
     errors.Overloaded: 429,
     errors.Unavailable: 503,
+    errors.Aborted: 503,
     errors.TimedOut: 504,
 }
 

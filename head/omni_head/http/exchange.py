@@ -1,74 +1,79 @@
 """What every route that runs the pipeline does with an HTTP request."""
 
 import asyncio
-import functools
 import logging
 import random
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any
 
 import msgspec
 from aiohttp import web
 
+from omni_head.control.controller import known_loras, pools_of
 from omni_head.core.request import Job
-from omni_head.head import Head, Reply
 from omni_head.http.bodies import Body
 from omni_head.http.errors import describe
-from omni_pipeline import Prompt, SamplingParams
-from omni_pipeline.errors import InvalidRequest, NotFound, unknown
-from omni_pipeline.route import Route, route_through, speech_route, transcription_route
-from omni_pipeline.sampling import DEFAULT_VOICE_NAMES, NO_PARAMS
-from omni_pipeline.spec import Modality
+from omni_head.planning import Planner, StageParams
+from omni_head.reply import Reply
+from omni_pipeline import Prompt
+from omni_pipeline.errors import NotFound, unknown
+from omni_pipeline.route import Route
 
 log = logging.getLogger(__name__)
 
 _MAX_LABEL_CHARS = 256
 _LAST_WRITE_S = 10
-
-
-class Api:
-    """What the handlers share."""
-
-    def __init__(self, head: Head) -> None:
-        self.head = head
-        self.model = head.pipeline.name
-        self.route_through = functools.cache(functools.partial(route_through, head.pipeline))
-        self.speech_route = functools.cache(functools.partial(speech_route, head.pipeline))
-        self.transcription_route = functools.cache(functools.partial(transcription_route, head.pipeline))
-
-    def check_model(self, model: str) -> None:
-        if model != self.model:
-            raise NotFound(unknown("model", model, [self.model]), param="model")
-
-
-def params_for(route: Route, target: Modality, params: SamplingParams) -> dict[str, SamplingParams]:
-    """Gives a caller's parameters to each stage that turns text into `target`, or else to the first."""
-    if params == NO_PARAMS:
-        return {}
-    stages = [step.stage for step in route if step.stage.converts("text", target)] or [route[0].stage]
-    if given := {stage.name: params for stage in stages if not stage.fixed_sampling_params}:
-        return given
-    if names := [name for name, value in params.given().items() if value not in DEFAULT_VOICE_NAMES]:
-        raise InvalidRequest(f'"{names[0]}" cannot be set: the pipeline fixes its parameters', param=names[0])
-    return {}
+_TRACE_HEADERS = ("traceparent", "tracestate")
 
 
 class Exchange:
     """One HTTP request and its response."""
 
-    def __init__(self, api: Api, http: web.BaseRequest) -> None:
-        self.api = api
+    def __init__(self, planner: Planner, http: web.BaseRequest) -> None:
+        self.planner = planner
+        self.head = planner.head
         self.http = http
         self.unique_id = f"{random.getrandbits(96):024x}"
         self.request_id = _label(http.headers.get("x-request-id")) or self.unique_id
 
-    def submit(
-        self, body: Body, prompt: Prompt, route: Route, params: Mapping[str, SamplingParams], stream: bool
-    ) -> Reply:
-        session_id = _label(self.http.headers.get("x-session-id"))
-        job = Job(self.request_id, prompt, route, params, stream, body.priority, session_id, body.timeout_s)
-        return self.api.head.submit(job)
+    @property
+    def models(self) -> list[str]:
+        """The pipeline, and then each LoRA adapter."""
+        return [self.head.pipeline.name, *known_loras(pools_of(self.head, None))]
+
+    def check_model(self, model: str) -> None:
+        if model != self.head.pipeline.name and model not in self.models:
+            raise NotFound(unknown("model", model, self.models), param="model")
+
+    def job(
+        self,
+        body: Body,
+        prompt: Prompt,
+        route: Route,
+        params: StageParams,
+        stream: bool = False,
+        index: int = 0,
+    ) -> Job:
+        headers = self.http.headers
+        if body.model != self.head.pipeline.name:
+            params = self.planner.with_lora(route, params, body.model)
+        trace = None
+        if "traceparent" in headers:
+            trace = {name: value for name in _TRACE_HEADERS if (value := _label(headers.get(name)))}
+        session_id = _label(headers.get("x-session-id"))
+        return Job(
+            self.request_id,
+            prompt,
+            route,
+            params,
+            stream,
+            body.priority,
+            session_id,
+            body.timeout_s,
+            trace,
+            index,
+        )
 
     async def send_events(self, reply: Reply, events: AsyncGenerator[bytes, None]) -> web.StreamResponse:
         return await self.send_stream(reply, events, "text/event-stream", lambda e: event(describe(e)[1]))
@@ -90,12 +95,12 @@ class Exchange:
         async with aclosing(pieces):
             piece, unsent = await anext(pieces, None), b""
             try:
-                async with asyncio.timeout_at(reply.request.deadline + _LAST_WRITE_S):
+                async with asyncio.timeout_at(reply.requests[0].deadline + _LAST_WRITE_S):
                     await response.prepare(self.http)
                     try:
                         while piece is not None:
                             unsent += piece
-                            if not reply.request.has_ended:  # After that, the rest can go in one write.
+                            if not reply.has_ended:  # After that, the rest can go in one write.
                                 await response.write(unsent)
                                 unsent = b""
                             piece = await anext(pieces, None)

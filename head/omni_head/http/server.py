@@ -9,10 +9,12 @@ from functools import partial
 
 from aiohttp import web
 
+from omni_head.control.orders import ORDERS
 from omni_head.head import Head
-from omni_head.http import admin, audio, chat, completions
+from omni_head.http import admin, audio, chat, completions, control, embeddings, images
 from omni_head.http.errors import error_response
-from omni_head.http.exchange import Api, Exchange
+from omni_head.http.exchange import Exchange
+from omni_head.planning import Planner
 from omni_pipeline.command import join_address
 from omni_pipeline.errors import NotFound, PipelineError
 
@@ -25,6 +27,8 @@ Handler = Callable[..., Awaitable[web.StreamResponse]]
 ROUTES: dict[str, tuple[str, Handler]] = {
     "/v1/chat/completions": ("POST", chat.chat),
     "/v1/completions": ("POST", completions.complete),
+    "/v1/embeddings": ("POST", embeddings.embed),
+    "/v1/images/generations": ("POST", images.generate),
     "/v1/audio/speech": ("POST", audio.speech),
     "/v1/audio/transcriptions": ("POST", audio.transcription),
     "/v1/models": ("GET", admin.models),
@@ -34,6 +38,11 @@ ROUTES: dict[str, tuple[str, Handler]] = {
     "/admin/replicas": ("GET", admin.replicas),
     "/admin/requests": ("GET", admin.requests),
     "/admin/replicas/([^/]+)/drain": ("POST", admin.drain),
+    "/admin/is_paused": ("GET", control.is_paused),
+    "/admin/is_sleeping": ("GET", control.is_sleeping),
+    **{
+        f"/admin/({name})": ("GET" if name in control.QUESTIONS else "POST", control.order) for name in ORDERS
+    },
 }
 _PLAIN_ROUTES = {path: route for path, route in ROUTES.items() if "(" not in path}
 
@@ -43,7 +52,7 @@ async def serve_http(head: Head, host: str, port: int) -> AsyncIterator[str]:
     """Yields the URL. Port 0 takes a free one."""
     # aiohttp's low-level server: an Application and its router are a large share of a small request.
     server = web.Server(
-        partial(_answer, Api(head)),
+        partial(_answer, Planner(head)),
         request_factory=partial(
             web.BaseRequest, loop=asyncio.get_running_loop(), client_max_size=MAX_BODY_BYTES
         ),
@@ -64,8 +73,8 @@ async def serve_http(head: Head, host: str, port: int) -> AsyncIterator[str]:
         await runner.cleanup()
 
 
-async def _answer(api: Api, http: web.BaseRequest) -> web.StreamResponse:
-    exchange = Exchange(api, http)
+async def _answer(planner: Planner, http: web.BaseRequest) -> web.StreamResponse:
+    exchange = Exchange(planner, http)
     try:
         handler, captured = _find_route(http.method, http.path)
         if "Expect" in http.headers and http.transport:  # curl waits for this before it sends a large body.
@@ -75,7 +84,7 @@ async def _answer(api: Api, http: web.BaseRequest) -> web.StreamResponse:
         response = error_response(error)
     if not response.prepared:
         response.headers["x-request-id"] = exchange.request_id
-        if api.head.is_draining:
+        if planner.head.is_draining:
             response.force_close()  # So that the client's next request finds another head.
     return response
 

@@ -63,7 +63,7 @@ class LocalLauncher:
                 task.result()
             if pending and left <= _PROGRESS_EVERY_S:
                 raise PipelineError(
-                    f"not up after {self._init_timeout:g} s (--init-timeout): {self._progress()}"
+                    f"not up after {self._init_timeout:g} s (the init timeout): {self._progress()}"
                 )
             if pending:
                 log.info("after %.0f s: %s", time.monotonic() - began, self._progress())

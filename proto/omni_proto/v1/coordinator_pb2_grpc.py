@@ -50,6 +50,11 @@ class CoordinatorStub:
                 request_serializer=omni__proto_dot_v1_dot_coordinator__pb2.DrainRequest.SerializeToString,
                 response_deserializer=omni__proto_dot_v1_dot_coordinator__pb2.DrainReply.FromString,
                 _registered_method=True)
+        self.Publish = channel.unary_unary(
+                '/omni.v1.Coordinator/Publish',
+                request_serializer=omni__proto_dot_v1_dot_coordinator__pb2.StageSettings.SerializeToString,
+                response_deserializer=omni__proto_dot_v1_dot_coordinator__pb2.PublishReply.FromString,
+                _registered_method=True)
 
 
 class CoordinatorServicer:
@@ -80,6 +85,14 @@ class CoordinatorServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Publish(self, request, context):
+        """Merges these into the stage's settings. Returns once they cannot be lost.
+        UNAVAILABLE: the store could not be written.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_CoordinatorServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -97,6 +110,11 @@ def add_CoordinatorServicer_to_server(servicer, server):
                     servicer.Drain,
                     request_deserializer=omni__proto_dot_v1_dot_coordinator__pb2.DrainRequest.FromString,
                     response_serializer=omni__proto_dot_v1_dot_coordinator__pb2.DrainReply.SerializeToString,
+            ),
+            'Publish': grpc.unary_unary_rpc_method_handler(
+                    servicer.Publish,
+                    request_deserializer=omni__proto_dot_v1_dot_coordinator__pb2.StageSettings.FromString,
+                    response_serializer=omni__proto_dot_v1_dot_coordinator__pb2.PublishReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -181,6 +199,33 @@ class Coordinator:
             '/omni.v1.Coordinator/Drain',
             omni__proto_dot_v1_dot_coordinator__pb2.DrainRequest.SerializeToString,
             omni__proto_dot_v1_dot_coordinator__pb2.DrainReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Publish(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/omni.v1.Coordinator/Publish',
+            omni__proto_dot_v1_dot_coordinator__pb2.StageSettings.SerializeToString,
+            omni__proto_dot_v1_dot_coordinator__pb2.PublishReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -45,6 +45,10 @@ class CoordinatorStub:
     """Asks a replica to finish its work and exit. Returns once the request cannot be lost.
     NOT_FOUND: no such replica. UNAVAILABLE: the store could not be written.
     """
+    Publish: _grpc.UnaryUnaryMultiCallable[_coordinator_pb2.StageSettings, _coordinator_pb2.PublishReply]
+    """Merges these into the stage's settings. Returns once they cannot be lost.
+    UNAVAILABLE: the store could not be written.
+    """
 
 @_typing.type_check_only
 class CoordinatorAsyncStub(CoordinatorStub):
@@ -62,6 +66,10 @@ class CoordinatorAsyncStub(CoordinatorStub):
     Drain: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.DrainRequest, _coordinator_pb2.DrainReply]  # type: ignore[assignment]
     """Asks a replica to finish its work and exit. Returns once the request cannot be lost.
     NOT_FOUND: no such replica. UNAVAILABLE: the store could not be written.
+    """
+    Publish: _aio.UnaryUnaryMultiCallable[_coordinator_pb2.StageSettings, _coordinator_pb2.PublishReply]  # type: ignore[assignment]
+    """Merges these into the stage's settings. Returns once they cannot be lost.
+    UNAVAILABLE: the store could not be written.
     """
 
 class CoordinatorServicer(metaclass=_abc_1.ABCMeta):
@@ -95,6 +103,16 @@ class CoordinatorServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_coordinator_pb2.DrainReply, _abc.Awaitable[_coordinator_pb2.DrainReply]]:
         """Asks a replica to finish its work and exit. Returns once the request cannot be lost.
         NOT_FOUND: no such replica. UNAVAILABLE: the store could not be written.
+        """
+
+    @_abc_1.abstractmethod
+    def Publish(
+        self,
+        request: _coordinator_pb2.StageSettings,
+        context: _ServicerContext,
+    ) -> _typing.Union[_coordinator_pb2.PublishReply, _abc.Awaitable[_coordinator_pb2.PublishReply]]:
+        """Merges these into the stage's settings. Returns once they cannot be lost.
+        UNAVAILABLE: the store could not be written.
         """
 
 def add_CoordinatorServicer_to_server(servicer: CoordinatorServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from omni_pipeline import Audio, Chunk, InvalidRequest, PipelineError, Prompt
+from omni_pipeline import Audio, Chunk, InvalidRequest, PipelineError, Prompt, hub
 from omni_pipeline.audio import change_speed
 from omni_pipeline.errors import unknown
 from omni_pipeline.sampling import DEFAULT_VOICE_NAMES
 from omni_pipeline.sources import PIPER_VOICE
 from omni_replica import Request, Stage
-from omni_replica.text import Sentences
+from omni_replica.text import SpokenText, has_words
 
 VOICES_REPOSITORY = "rhasspy/piper-voices"
 _PAUSE_S = 0.15
@@ -53,17 +53,13 @@ class Piper(Stage):
         if voice not in self._speakers:
             raise InvalidRequest(unknown("voice", voice, self._speakers), param="voice")
         speaker, speed = self._speakers[voice], request.params.speed or 1
-        sentences = Sentences()
-        for chunk in request.stream(skip=Chunk(text=request.committed.text)):
-            for sentence in sentences.push(chunk.text):
-                yield self._speak(sentence, speaker, speed)
-        for sentence in sentences.finish():
+        for sentence in SpokenText(request):
             yield self._speak(sentence, speaker, speed)
 
     def _speak(self, sentence: str, speaker: int | None, speed: float) -> Chunk:
         from piper import SynthesisConfig
 
-        if not any(character.isalnum() for character in sentence):
+        if not has_words(sentence):
             return Chunk(text=sentence)
         config = self._voice.config
         settings = SynthesisConfig(speaker, config.length_scale, *self._noise)
@@ -77,8 +73,6 @@ class Piper(Stage):
 
 def _find_voice(model: str, revision: str | None) -> Path:
     """The .onnx file, with its .onnx.json beside it."""
-    from huggingface_hub import hf_hub_download
-
     path = Path(model)
     if path.is_file():
         return path
@@ -90,5 +84,9 @@ def _find_voice(model: str, revision: str | None) -> Path:
             f'"{model}" is not an .onnx file, a folder with one, or a name such as en_US-ljspeech-medium'
         )
     name = "{language}/{locale}/{name}/{quality}/{model}.onnx".format(model=model, **voice.groupdict())
-    hf_hub_download(VOICES_REPOSITORY, f"{name}.json", revision=revision)
-    return Path(hf_hub_download(VOICES_REPOSITORY, name, revision=revision))
+    found_voice = hub.fetch(VOICES_REPOSITORY, f"{name}.json", revision) and hub.fetch(
+        VOICES_REPOSITORY, name, revision
+    )
+    if found_voice is None:
+        raise PipelineError(f'{VOICES_REPOSITORY} has no voice "{model}"')
+    return found_voice

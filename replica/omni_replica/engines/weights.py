@@ -1,7 +1,10 @@
 """What the engines that use torch and transformers have in common."""
 
+import json
 from pathlib import Path
 from typing import Any, Literal
+
+from omni_pipeline import hub
 
 Dtype = Literal["auto", "float32", "float16", "bfloat16"]
 
@@ -17,14 +20,30 @@ def load_model(auto_class: Any, model: str, device: str, dtype: Dtype, **hub_arg
         device = "cuda" if torch.cuda.is_available() else "cpu"
     if dtype == "auto" and device == "cpu":
         dtype = "float32"
-    return auto_class.from_pretrained(model, dtype=dtype, **hub_args).to(device).eval()
+    source = hub.locate(model, hub_args.get("revision"))
+    return auto_class.from_pretrained(source, dtype=dtype, **hub_args).to(device).eval()
+
+
+def load_processor(auto_class: Any, model: str, revision: str | None, trust_remote_code: bool = False) -> Any:
+    """A tokenizer or a feature extractor."""
+    source = hub.locate(model, revision)
+    return auto_class.from_pretrained(
+        source, revision=revision or "main", trust_remote_code=trust_remote_code
+    )
+
+
+def describe_model(loaded: Any, model: str, context: int, **hub_args: Any) -> dict[str, Any]:
+    """What `Stage.describe` returns. `loaded` has a transformers `config` and a `dtype`."""
+    config = json.loads(loaded.config.to_json_string(use_diff=False))
+    dtype = str(loaded.dtype).removeprefix("torch.")
+    return {"model": model, "dtype": dtype, "max_model_len": context, "hf_config": config} | hub_args
 
 
 def loaded_revision(model: str, revision: str | None) -> str | None:
-    """The commit that a hub model was loaded from. A folder has none."""
+    """The commit that a Hugging Face model was loaded from. Others have only the revision that was asked for."""
     from huggingface_hub import try_to_load_from_cache
 
-    if Path(model).exists():
+    if Path(model).exists() or hub.uses_modelscope():
         return revision
     config = try_to_load_from_cache(model, "config.json", revision=revision)
     return Path(config).parent.name if isinstance(config, str) else revision

@@ -9,7 +9,7 @@ from msgspec import Meta
 from omni_pipeline import Audio, InvalidRequest
 from omni_pipeline.audio import resample
 from omni_replica import Request, Stage
-from omni_replica.engines.weights import Dtype, load_model, loaded_revision
+from omni_replica.engines.weights import Dtype, load_model, load_processor, loaded_revision
 
 _SILENCE = 1e-3  # -60 dB. Whisper makes words up for a stretch with nothing in it.
 _SLACK_S = 1  # Its timestamps are only about this exact.
@@ -34,7 +34,7 @@ class Whisper(Stage):
         self.max_batch_size, self.max_batch_wait_ms = max_batch_size, max_batch_wait_ms
         self.model = load_model(WhisperForConditionalGeneration, model, device, dtype, revision=revision)
         self.revision = loaded_revision(model, revision)
-        self._processor: Any = WhisperProcessor.from_pretrained(model, revision=revision or "main")
+        self._processor = load_processor(WhisperProcessor, model, revision)
         self._extractor = self._processor.feature_extractor
         self._languages = [
             token.strip("<|>") for token in getattr(self.model.generation_config, "lang_to_id", ())
@@ -107,17 +107,15 @@ class Whisper(Stage):
         return [text.strip() for text in self._processor.batch_decode(tokens, skip_special_tokens=True)]
 
     def _spoken(self, segments: list[dict[str, Any]], clip: np.ndarray) -> list[int]:
-        rate = self._extractor.sampling_rate
+        def around(segment: dict[str, Any]) -> np.ndarray:
+            rate = self._extractor.sampling_rate
+            start, end = (segment["start"] - _SLACK_S) * rate, (segment["end"] + _SLACK_S) * rate
+            return clip[max(0, int(start)) : int(end)]
+
         return [
             token
             for segment in segments
-            if not _is_silent(
-                clip[
-                    max(0, int((segment["start"] - _SLACK_S) * rate)) : int(
-                        (segment["end"] + _SLACK_S) * rate
-                    )
-                ]
-            )
+            if not _is_silent(around(segment))
             for token in segment["tokens"].tolist()
         ]
 

@@ -1,5 +1,6 @@
-"""Text generation with any causal language model that transformers can load."""
+"""Text generation and embeddings with the models that transformers can load."""
 
+from omni_replica.engines.transformers.embedder import Embedder
 from omni_replica.engines.transformers.stage import Transformers
 
-__all__ = ["Transformers"]
+__all__ = ["Embedder", "Transformers"]

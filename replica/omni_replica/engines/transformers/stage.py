@@ -8,17 +8,27 @@ from msgspec import Meta
 
 from omni_pipeline import Chunk, InvalidRequest, PipelineError, Prompt, SamplingParams
 from omni_replica import Request, Stage
-from omni_replica.engines.transformers.answer import Answer
-from omni_replica.engines.weights import Dtype, load_model, loaded_revision
+from omni_replica.engines.answer import Answer, prompt_field, room_for
+from omni_replica.engines.openai_format import template_messages
+from omni_replica.engines.weights import Dtype, describe_model, load_model, load_processor, loaded_revision
 
 _DEFAULT_CONTEXT = 4096
-_DEFAULT_COMPLETION_TOKENS = 16  # As OpenAI's. A base model seldom stops by itself.
 _MAX_CHARS_PER_TOKEN = 100
 
 
 class Transformers(Stage):
     recovery = "continue"
-    honours = ("max_tokens", "temperature", "top_p", "top_k", "stop", "ignore_eos")
+    honours = (
+        "max_tokens",
+        "temperature",
+        "top_p",
+        "top_k",
+        "stop",
+        "stop_token_ids",
+        "ignore_eos",
+        "include_stop_str_in_output",
+        "skip_special_tokens",
+    )
 
     def __init__(
         self,
@@ -37,7 +47,7 @@ class Transformers(Stage):
         hub_args: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
         self.model = load_model(AutoModelForCausalLM, model, device, dtype, **hub_args)
         self.revision = loaded_revision(model, revision)
-        self._tokenizer: Any = AutoTokenizer.from_pretrained(model, **hub_args)
+        self._tokenizer = load_processor(AutoTokenizer, model, **hub_args)
         self._chat_template = chat_template or self._tokenizer.chat_template
         config = self.model.config.get_text_config()
         limit = getattr(config, "max_position_embeddings", None)
@@ -48,6 +58,10 @@ class Transformers(Stage):
         ends = self.model.generation_config.eos_token_id
         self._ends = {*(ends if isinstance(ends, list) else [ends]), self._tokenizer.eos_token_id}
         self._generator = Generator(self.model)
+        self._description = describe_model(self.model, model, self._context, **hub_args)
+
+    def describe(self) -> dict[str, Any]:
+        return self._description
 
     async def warm_up(self) -> None:
         async for _ in self.run(Request(Prompt(text="Hello"), SamplingParams(max_tokens=2))):
@@ -59,10 +73,10 @@ class Transformers(Stage):
         request.prompt_tokens = len(prompt)
         answer = Answer(
             self._tokenizer,
+            params,
             follows=() if request.messages else prompt,
-            max_tokens=self._room(request, len(prompt)),
-            ends=() if params.ignore_eos else self._ends,
-            stops=params.stop_strings,
+            max_tokens=room_for(request, len(prompt), self._context),
+            ends=self._ends,
         )
         for token in committed.token_ids:  # This brings back any half character or stop string that was held.
             answer.push(token)
@@ -78,12 +92,12 @@ class Transformers(Stage):
         request.finish_reason = answer.finish_reason or "length"
 
     def _encode(self, request: Request) -> list[int]:
-        field = _prompt_field(request)
+        field = prompt_field(request)
         if request.prompt.token_ids and not request.sources:
             if not all(0 <= token < self._vocabulary for token in request.prompt.token_ids):
                 raise InvalidRequest(f"token ids must be from 0 to {self._vocabulary - 1}", param=field)
             return list(request.prompt.token_ids)
-        text = self._render(request) if request.messages else request.text
+        text = self._render(request) if request.messages else request.whole_prompt.text
         if len(text) > self._context * _MAX_CHARS_PER_TOKEN:  # Not worth holding up other streams to count.
             raise InvalidRequest(f"the prompt is far longer than {self._context} tokens", param=field)
         tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=not request.messages)
@@ -102,7 +116,7 @@ class Transformers(Stage):
             )
         try:
             text: str = self._tokenizer.apply_chat_template(
-                [{"role": message.role, "content": message.content} for message in request.messages],
+                template_messages(request.messages),
                 chat_template=self._chat_template if isinstance(self._chat_template, str) else None,
                 add_generation_prompt=True,
                 tokenize=False,
@@ -112,24 +126,3 @@ class Transformers(Stage):
                 f"the chat template refuses these messages: {error}", param="messages"
             ) from None
         return text
-
-    def _room(self, request: Request, prompt_tokens: int) -> int:
-        room: int = self._context - prompt_tokens
-        wanted = request.params.max_tokens or (
-            room if request.prompt.messages else _DEFAULT_COMPLETION_TOKENS
-        )
-        if room < 1:
-            raise InvalidRequest(
-                f"the prompt has {prompt_tokens} tokens, but the model's context is {self._context}",
-                param=_prompt_field(request),
-            )
-        if wanted > room and "max_tokens" in request.asked:
-            raise InvalidRequest(
-                f"max_tokens is {wanted}, but the prompt's {prompt_tokens} tokens leave room for {room}",
-                param="max_tokens",
-            )
-        return min(wanted, room)
-
-
-def _prompt_field(request: Request) -> str:
-    return "messages" if request.prompt.messages else "prompt"

@@ -1,0 +1,1 @@
+"""The head as a library. Batch jobs use it too."""

@@ -1,0 +1,88 @@
+"""A head on a thread of its own, so that a caller who blocks or computes starves no heartbeat."""
+
+import asyncio
+import atexit
+import concurrent.futures
+import threading
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import uvloop
+
+from omni_head.api.client import Client
+from omni_head.deployment import Settings, deploy
+from omni_pipeline.errors import Unavailable
+from omni_pipeline.spec import Pipeline
+
+T = TypeVar("T")
+CLOSE_TIMEOUT_S = 60
+
+_loop: asyncio.AbstractEventLoop | None = None
+_loop_lock = threading.Lock()
+_open_heads: set["BackgroundHead"] = set()
+
+
+def _shared_loop() -> asyncio.AbstractEventLoop:
+    """One for the process, since gRPC's asyncio client has one poller for all of its loops."""
+    global _loop
+    with _loop_lock:
+        if _loop is None:
+            _loop = uvloop.new_event_loop()
+            threading.Thread(target=_loop.run_forever, name="omni-head", daemon=True).start()
+            atexit.register(_close_all)
+        return _loop
+
+
+def _close_all() -> None:
+    concurrent.futures.wait([head.close() for head in list(_open_heads)], CLOSE_TIMEOUT_S)
+
+
+class BackgroundHead:
+    """Starts as soon as it is made. Its methods may be called from any thread."""
+
+    def __init__(self, pipeline: Pipeline, settings: Settings, log_stats: bool) -> None:
+        self.loop = _shared_loop()
+        self.is_closing = False
+        self.ready: Future[Client] = _uncancellable()
+        self._closed: Future[None] = _uncancellable()
+        self._stop = asyncio.Event()
+        _open_heads.add(self)
+        self._living = self.run(self._live(pipeline, settings, log_stats))
+
+    def run(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self.loop)
+
+    def close(self) -> Future[None]:
+        self.is_closing = True
+        self.loop.call_soon_threadsafe(self._stop.set)
+        return self._closed
+
+    async def _live(self, pipeline: Pipeline, settings: Settings, log_stats: bool) -> None:
+        failure: Exception = Unavailable("it was closed before it had started")
+        stopping = asyncio.create_task(self._stop.wait())
+        try:
+            async with deploy(pipeline, settings) as deployment:
+                starting = asyncio.create_task(deployment.start_and_wait(settings.init_timeout))
+                await asyncio.wait([starting, stopping], return_when=asyncio.FIRST_COMPLETED)
+                if starting.cancel():
+                    await asyncio.wait([starting])
+                else:
+                    starting.result()
+                    self.ready.set_result(Client(deployment.head, log_stats))
+                    await stopping
+        except Exception as error:
+            failure = error
+        finally:
+            stopping.cancel()
+            _open_heads.discard(self)
+            if not self.ready.done():
+                self.ready.set_exception(failure)
+            self._closed.set_result(None)
+
+
+def _uncancellable() -> Future[T]:
+    """Several callers may wait for it, and one who gives up must not cancel it for the rest."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+    return future

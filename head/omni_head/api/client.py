@@ -1,0 +1,220 @@
+"""Sees a Python caller's requests through a head. Unless it says otherwise, a method runs on the head's loop."""
+
+import asyncio
+import itertools
+import logging
+import threading
+import weakref
+from collections.abc import AsyncIterator, Coroutine, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+from msgspec.structs import replace
+
+from omni_head.api.asking import Ask, LoRARequest
+from omni_head.api.outputs import OmniOutput, StageMetrics, merged_output, output_of
+from omni_head.control.controller import carry_out
+from omni_head.control.orders import AddLora
+from omni_head.core.request import Job, Request, Run
+from omni_head.head import Head
+from omni_head.planning import Planner, choices
+from omni_head.reply import Reply
+from omni_head.validation import convert
+from omni_pipeline import Chunk, InvalidRequest
+from omni_pipeline.errors import Aborted, Overloaded
+
+stats_log = logging.getLogger("omni_head.stats")
+
+_MAX_AT_ONCE = 4096
+_RETRY_S = 0.05
+
+
+class Client:
+    def __init__(self, head: Head, log_stats: bool = False) -> None:
+        self.head = head
+        self.planner = Planner(head)
+        self.log_stats = log_stats
+        self._numbers = itertools.count()
+        self._live = weakref.WeakValueDictionary[str, "Answer"]()
+        self._live_lock = threading.Lock()
+        self._loading: dict[LoRARequest, asyncio.Task[None]] = {}
+
+    def new_id(self) -> str:
+        """From any thread."""
+        return f"omni-{next(self._numbers)}"
+
+    def reserve(self, ask: Ask) -> "Answer":
+        """From any thread. Its id is taken until the answer is closed."""
+        with self._live_lock:
+            if (other := self._live.get(ask.job.id)) and not other.is_closed:
+                raise InvalidRequest(f'request id "{ask.job.id}" is already in use', param="request_id")
+            answer = self._live[ask.job.id] = Answer(self, ask)
+        return answer
+
+    def abort(self, ids: Iterable[str]) -> None:
+        """An id that is not live is ignored, since its request may just have ended."""
+        for request_id in ids:
+            if answer := self._live.get(request_id):
+                answer.abort()
+
+    @property
+    def room(self) -> int:
+        """How many requests at once keep the widest stage busy, and overfill no queue."""
+        pools = self.head.scheduler.pools.values()
+        slots = {pool: max(sum(member.capacity for member in pool.up), 1) for pool in pools}
+        held = min(count + pool.stage.max_queue for pool, count in slots.items())
+        return min(2 * max(slots.values()), held, self.head.pipeline.max_requests, _MAX_AT_ONCE)
+
+    async def keep_busy(self, works: AsyncIterator[Coroutine[Any, Any, None]]) -> None:
+        """Runs all of them, as many at once as there is `room` for."""
+        running: set[asyncio.Task[None]] = set()
+        one_ended = asyncio.Event()
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                async for work in works:
+                    running.add(task := tasks.create_task(work))
+                    task.add_done_callback(running.discard)
+                    task.add_done_callback(lambda _: one_ended.set())
+                    while len(running) >= self.room:
+                        one_ended.clear()
+                        await one_ended.wait()
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    async def with_lora(self, job: Job, lora: LoRARequest) -> Job:
+        """As in vLLM, an adapter that comes with a path is loaded on first use."""
+        pools = self.head.scheduler.pools.values()
+        known = {each.path for pool in pools if (each := pool.wishes.loras.get(lora.lora_name))}
+        if lora.lora_path and lora.lora_path not in known and lora not in self._loading:
+            self._loading[lora] = asyncio.create_task(self._load(lora))
+        if lora in self._loading:
+            await asyncio.shield(self._loading[lora])
+        return replace(job, params=self.planner.with_lora(job.route, job.params, lora.lora_name))
+
+    async def _load(self, lora: LoRARequest) -> None:
+        try:
+            results = await carry_out(
+                self.head, convert({"name": lora.lora_name, "path": lora.lora_path}, AddLora)
+            )
+        finally:
+            del self._loading[lora]
+        if all(result.status in ("failed", "unsupported") for result in results):
+            problems = "; ".join(map(str, results))
+            raise InvalidRequest(
+                f'adapter "{lora.lora_name}" cannot be loaded: {problems}', param="lora_request"
+            )
+
+
+class Answer:
+    """One prompt's requests. An abort is an ending like any other, with the finish reason "abort"."""
+
+    def __init__(self, client: Client, ask: Ask) -> None:
+        self.is_closed = False
+        self.job = ask.job
+        self._client, self._head, self._ask = client, client.head, ask
+        self._reply: Reply | None = None
+        self._exits = ExitStack()
+        self._is_aborted = False
+        self._unfinished: dict[Run, None] = {}
+
+    async def start(self, *, wait_for_room: bool = False) -> None:
+        job = await self._client.planner.with_earlier_turns_heard(self.job)
+        if self._ask.lora:
+            job = await self._client.with_lora(job, self._ask.lora)
+        jobs = choices(job, self._ask.choices)
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + (job.timeout_s or self._head.pipeline.request_timeout_s)
+        while self._reply is None:
+            if self.is_closed:
+                raise Aborted("the request was aborted")
+            try:
+                self._reply = self._exits.enter_context(self._head.submit(*jobs, as_companions=True))
+            except Overloaded:
+                if not wait_for_room or loop.time() > deadline:
+                    raise
+                await asyncio.sleep(_RETRY_S)
+        runs = (run for request in self._requests for run in request.runs.values())
+        self._unfinished = dict.fromkeys(run for run in runs if run.step.output)
+        if self._is_aborted:
+            self.abort()
+
+    async def whole(self) -> OmniOutput:
+        """Runs it from start to end."""
+        try:
+            await self.start(wait_for_room=True)
+            while not self._has_ended():
+                await self._head.news_of(self._requests)
+            return merged_output(self._head.pipeline, self._requests)
+        finally:
+            self.close()
+
+    async def next(self) -> list[OmniOutput]:
+        """What is new. There is nothing after the end."""
+        while self._reply and not self.is_closed:
+            news = dict(self._reply.take())
+            has_ended = (
+                not (news and self.job.stream) and self._has_ended()
+            )  # An error comes after its output.
+            over = [
+                run
+                for run in self._unfinished
+                if has_ended or (self.job.stream and run.done and run.taken == len(run.log))
+            ]
+            outputs = [
+                self._output(run, Chunk.join(news.get(run, ())), finished=run in over)
+                for run in self._unfinished
+                if run in news or run in over
+            ]
+            for run in over:
+                del self._unfinished[run]
+            if not self._unfinished:
+                self.close()
+            if outputs:
+                return outputs
+            await self._reply.news()
+        return []
+
+    async def feed(self, piece: Chunk | None) -> None:
+        with self._head.changing() as now:
+            for request in self._requests:
+                self._head.scheduler.feed(request, piece, now)
+
+    def abort(self) -> None:
+        self._is_aborted = True
+        with self._head.changing() as now:
+            for request in self._requests:
+                self._head.scheduler.end(request, Aborted("the request was aborted"), now)
+
+    def close(self) -> None:
+        if self._client.log_stats:
+            for request in self._requests:
+                _log_stats(request)
+        self.is_closed, self._reply = True, None
+        self._exits.close()
+
+    @property
+    def _requests(self) -> list[Request]:
+        return self._reply.requests if self._reply else []
+
+    def _has_ended(self) -> bool:
+        for request in self._requests:
+            if request.error and not isinstance(request.error, Aborted):
+                raise request.error
+        return all(request.has_ended for request in self._requests)
+
+    def _output(self, run: Run, chunk: Chunk, finished: bool) -> OmniOutput:
+        return output_of(self._head.pipeline, run, chunk, finished=finished, whole=not self.job.stream)
+
+
+def _log_stats(request: Request) -> None:
+    def describe(name: str, metrics: StageMetrics) -> str:
+        times = (("queue", metrics.queue_s), ("first output", metrics.first_output_s), ("run", metrics.run_s))
+        facts = [f"{what} {seconds * 1e3:,.0f} ms" for what, seconds in times if seconds is not None]
+        if metrics.completion_tokens is not None:
+            facts.append(f"{metrics.prompt_tokens} tokens in, {metrics.completion_tokens} out")
+        if metrics.attempts > 1:
+            facts.append(f"{metrics.attempts} attempts")
+        return f"{metrics.replica or name}: {', '.join(facts)}"
+
+    stages = (describe(name, StageMetrics.of(run)) for name, run in request.runs.items())
+    stats_log.info("%s | %s", request.id, " | ".join(stages))

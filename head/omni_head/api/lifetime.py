@@ -1,0 +1,129 @@
+"""What Omni and AsyncOmni share: how they are made, and how they end."""
+
+import asyncio
+import logging
+import os
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Self
+
+from omni_head.api.background import CLOSE_TIMEOUT_S, BackgroundHead
+from omni_head.api.client import Client, stats_log
+from omni_head.deployment import Settings
+from omni_pipeline import PipelineError
+from omni_pipeline.command import is_address
+from omni_pipeline.errors import Unavailable, unknown
+from omni_pipeline.loader import load_pipeline, parse_overrides
+from omni_pipeline.spec import Pipeline, StageSpec
+
+Source = str | os.PathLike[str]
+_BACKENDS = ("process", "none")
+
+
+class Lifetime:
+    def __init__(
+        self,
+        pipeline: Source | None = None,
+        *,
+        model: Source | None = None,
+        stage_overrides: Mapping[Any, Mapping[str, Any]] | str | None = None,
+        coordinator: str | Sequence[str] | None = None,
+        worker_backend: Literal["process", "none"] | None = None,
+        init_timeout: float = 600,
+        log_stats: bool = False,
+        **engine_keywords: Any,
+    ) -> None:
+        """`pipeline`, or `model`, is a pipeline file, a bundled name, or a model id or folder.
+
+        It starts local replicas, unless a `coordinator` is given. Other keywords are stage keys or
+        `engine_args`, for the only stage or else for those that run a language model.
+        """
+        if (source := pipeline or model) is None or (pipeline and model):
+            raise PipelineError("give a pipeline or a model, and only one of them")
+        self._pipeline = _load(os.fspath(source), stage_overrides, engine_keywords)
+        settings = _settings(coordinator, worker_backend, init_timeout)
+        if log_stats:
+            stats_log.setLevel(logging.INFO)
+            if not stats_log.hasHandlers():
+                stats_log.addHandler(logging.StreamHandler())
+        self._background = BackgroundHead(self._pipeline, settings, log_stats)
+        weakref.finalize(self, self._background.close).atexit = False
+        self._made()
+
+    @property
+    def stages(self) -> list[str]:
+        """Their names. An output's `stage_id` is a place in this list."""
+        return [stage.name for stage in self._pipeline.stages]
+
+    @property
+    def errored(self) -> bool:
+        """It failed to start, it is closed, or some stage has no replica up just now."""
+        ready = self._background.ready
+        if self._background.is_closing or not ready.done():
+            return self._background.is_closing
+        return ready.exception() is not None or bool(ready.result().head.missing_stages)
+
+    def __enter__(self) -> Self:
+        self._wait_for_start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._background.close().result(CLOSE_TIMEOUT_S)
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._started()
+        except BaseException:
+            self._background.close()
+            raise
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.wait_for(asyncio.wrap_future(self._background.close()), CLOSE_TIMEOUT_S)
+
+    def _made(self) -> None:
+        """Ends the constructor."""
+
+    def _wait_for_start(self) -> Client:
+        try:
+            return self._open(self._background.ready.result())
+        except KeyboardInterrupt:
+            self._background.close()
+            raise
+
+    async def _started(self) -> Client:
+        ready = self._background.ready
+        return self._open(ready.result() if ready.done() else await asyncio.wrap_future(ready))
+
+    def _open(self, client: Client) -> Client:
+        if self._background.is_closing:
+            raise Unavailable(f"this {type(self).__name__} is closed")
+        return client
+
+
+def _load(source: str, given: Mapping[Any, Any] | str | None, keywords: dict[str, Any]) -> Pipeline:
+    overrides = (
+        parse_overrides(given) if isinstance(given, str) else {str(k): v for k, v in (given or {}).items()}
+    )
+    changes = {key: value for key, value in keywords.items() if key in StageSpec.__struct_fields__}
+    if arguments := {key: value for key, value in keywords.items() if key not in changes}:
+        changes["engine_args"] = changes.get("engine_args", {}) | arguments
+    return load_pipeline(source, overrides, overrides_name="stage_overrides", keywords=changes)
+
+
+def _settings(
+    coordinator: str | Sequence[str] | None, backend: Literal["process", "none"] | None, init_timeout: float
+) -> Settings:
+    listed = coordinator.split(",") if isinstance(coordinator, str) else coordinator or ()
+    coordinators = [address.strip() for address in listed]
+    for address in coordinators:
+        if not is_address(address):
+            raise PipelineError(f'coordinator: expected HOST:PORT, got "{address}"')
+    backend = backend or ("none" if coordinators else "process")
+    if backend not in _BACKENDS:
+        raise PipelineError(unknown("worker_backend", backend, _BACKENDS))
+    if backend == "none" and not coordinators:
+        raise PipelineError('worker_backend="none" needs a coordinator')
+    if not (isinstance(init_timeout, int | float) and init_timeout > 0):
+        raise PipelineError(f"init_timeout: expected a number of seconds, got {init_timeout!r}")
+    return Settings(backend, coordinators, init_timeout=init_timeout, log_level="warning")

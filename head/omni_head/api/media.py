@@ -1,0 +1,65 @@
+"""Images and sounds, in the forms in which Python callers have them. These calls block."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import PIL.Image
+
+from omni_pipeline import Audio, Image, InvalidRequest, images
+
+MAX_FILE_BYTES = 1 << 30
+
+
+def read_images(given: Any, folder: Path) -> tuple[Image, ...]:
+    param, read = "multi_modal_data.image", []
+    for each in given if isinstance(given, list | tuple) else [given]:
+        if isinstance(each, np.ndarray) and each.dtype == np.uint8 and each.shape[2:] in ((), (3,), (4,)):
+            each = PIL.Image.fromarray(each)
+        if isinstance(each, PIL.Image.Image):
+            read.append(Image.from_pil(each))
+        else:
+            data = each.data if isinstance(each, Image) else _file(each, folder, param, "a PIL image")
+            read.append(images.read(data, param=param))
+    return tuple(read)
+
+
+def read_audio(given: Any, sample_rate: int, folder: Path) -> Audio:
+    from omni_pipeline import audio
+
+    param = "multi_modal_data.audio"
+    match given:
+        case [only]:
+            return read_audio(only, sample_rate, folder)
+        case [samples, int() | float() | np.integer() as rate] if 1000 <= rate <= 384_000:
+            given = Audio.from_samples(_mono(samples, param), int(rate))
+    if isinstance(given, Audio):
+        return audio.resample(given, sample_rate)
+    return audio.decode(_file(given, folder, param, "one (samples, rate)"), sample_rate, param=param)
+
+
+def _mono(samples: Any, param: str) -> np.ndarray:
+    array = np.asarray(samples)
+    if array.dtype in (np.int16, np.int32):
+        array = array / -float(np.iinfo(array.dtype).min)
+    if array.dtype.kind != "f" or array.ndim not in (1, 2) or not array.size or not np.isfinite(array).all():
+        problem = f"expected finite floats in one or two dimensions, got {array.dtype} of shape {array.shape}"
+        raise InvalidRequest(f"{param}: {problem}", param=param)
+    return array if array.ndim == 1 else np.asarray(array.mean(axis=int(np.argmin(array.shape))))
+
+
+def _file(given: Any, folder: Path, param: str, other_form: str) -> bytes:
+    if isinstance(given, bytes | bytearray):
+        return bytes(given)
+    if not isinstance(given, str | os.PathLike):
+        problem = f"expected {other_form}, a file's bytes or a path, got {type(given).__name__}"
+        raise InvalidRequest(f"{param}: {problem}", param=param)
+    try:
+        path = folder / given
+        if path.stat().st_size > MAX_FILE_BYTES or not path.is_file():
+            raise ValueError("not a file of at most 1 GiB")
+        return path.read_bytes()
+    except (OSError, ValueError) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise InvalidRequest(f"{param}: {str(given)[:200]}: {reason}", param=param) from None

@@ -1,0 +1,169 @@
+"""Omni: a pipeline for code that blocks."""
+
+import asyncio
+import os
+import queue
+from collections.abc import AsyncIterator, Coroutine, Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from typing import Any, Literal, TypeVar, overload
+
+from tqdm.auto import tqdm
+
+from omni_head.api import controls
+from omni_head.api.asking import LoRARequest, Options, PromptLike, plan
+from omni_head.api.client import Answer, Client
+from omni_head.api.controls import Controls, Stages
+from omni_head.api.lifetime import Lifetime
+from omni_head.api.outputs import ModelConfig, OmniOutput
+from omni_head.api.parameters import ParamsList, check_params_list
+from omni_head.control.orders import Order
+from omni_head.control.results import ReplicaResult
+from omni_pipeline import InvalidRequest, OmniError
+
+T = TypeVar("T")
+Prompts = PromptLike | Iterable[PromptLike]
+_LEAST_AHEAD = 256
+
+
+class Omni(Lifetime, Controls[list[ReplicaResult]]):
+    """The constructor returns once every stage is up. Any thread may use it, even one with an event loop."""
+
+    @overload
+    def generate(
+        self,
+        prompts: Prompts,
+        sampling_params_list: ParamsList = None,
+        *,
+        py_generator: Literal[False] = False,
+        **options: Any,
+    ) -> list[OmniOutput]: ...
+
+    @overload
+    def generate(
+        self,
+        prompts: Prompts,
+        sampling_params_list: ParamsList = None,
+        *,
+        py_generator: Literal[True],
+        **options: Any,
+    ) -> Generator[OmniOutput, None, None]: ...
+
+    def generate(  # type: ignore[misc]
+        self,
+        prompts: Prompts,
+        sampling_params_list: ParamsList = None,
+        *,
+        py_generator: bool = False,
+        use_tqdm: bool = True,
+        output_modalities: Sequence[str] | None = None,
+        lora_request: LoRARequest | str | None = None,
+        priority: int = 0,
+        timeout_s: float | None = None,
+        return_exceptions: bool = False,
+    ) -> Iterable[Any]:
+        """One output for each prompt, in order. Every prompt is checked before any runs.
+
+        The first error ends the call, unless `return_exceptions` puts each in the place of its output.
+        """
+        client = self._wait_for_start()
+        params = check_params_list(self._pipeline, sampling_params_list)
+        options = Options(params, output_modalities, lora_request, priority, timeout_s=timeout_s)
+        is_one = isinstance(prompts, str | bytes | os.PathLike | Mapping) or not isinstance(prompts, Iterable)
+        answers: list[Answer | OmniError] = []
+        for index, prompt in enumerate([prompts] if is_one else prompts):
+            try:
+                answers.append(client.reserve(plan(client.planner, prompt, client.new_id(), options)))  # type: ignore[arg-type]
+            except InvalidRequest as error:
+                if not return_exceptions:
+                    answers.clear()  # This frees their ids, which the traceback would otherwise hold.
+                    raise error if is_one else _placed(error, index) from None
+                answers.append(error)
+        outputs = self._outputs(client, answers, use_tqdm, return_exceptions)
+        return outputs if py_generator else list(outputs)
+
+    def encode(self, prompts: Prompts, pooling_params: ParamsList = None, **options: Any) -> list[OmniOutput]:
+        """Like `generate`, for each prompt's `embedding`."""
+        outputs: list[OmniOutput] = self.generate(
+            prompts, pooling_params, output_modalities=["embedding"], **options
+        )
+        return outputs
+
+    def abort(self, request_ids: str | Iterable[str]) -> None:
+        """Their outputs end where they are, with the finish reason "abort"."""
+        self._run(controls.abort(self._wait_for_start(), request_ids))
+
+    def check_health(self) -> None:
+        """Raises if some stage has no replica up."""
+        controls.check_health(self._wait_for_start())
+
+    def is_paused(self, stages: Stages = None) -> bool:
+        return any(wishes.pause for wishes in controls.wishes_of(self._wait_for_start(), stages))
+
+    def is_sleeping(self, stages: Stages = None) -> bool:
+        return any(wishes.sleep for wishes in controls.wishes_of(self._wait_for_start(), stages))
+
+    def get_model_config(self, stage: str | int | None = None) -> ModelConfig:
+        """By default, that of the first language model."""
+        return self._run(controls.describe(self._wait_for_start(), stage))
+
+    def get_tokenizer(self, stage: str | int | None = None) -> Any:
+        return controls.load_tokenizer(self.get_model_config(stage))
+
+    def close(self) -> None:
+        """Fails what still runs, and ends the local replicas."""
+        self.__exit__()
+
+    def _made(self) -> None:
+        self._wait_for_start()
+
+    def _order(self, order: Order) -> list[ReplicaResult]:
+        return self._run(controls.give(self._wait_for_start(), order))
+
+    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+        future = self._background.run(work)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    def _outputs(
+        self, client: Client, answers: list[Answer | OmniError], use_tqdm: bool, return_exceptions: bool
+    ) -> Generator[OmniOutput | Exception, None, None]:
+        results: queue.SimpleQueue[tuple[int, OmniOutput | Exception]] = queue.SimpleQueue()
+        ahead = asyncio.Semaphore(0)  # It bounds `results`, and those that wait for an earlier one.
+
+        async def answer(index: int, each: Answer | OmniError) -> None:
+            try:
+                results.put((index, await each.whole() if isinstance(each, Answer) else each))
+            except Exception as error:
+                results.put((index, error))
+
+        async def works() -> AsyncIterator[Coroutine[Any, Any, None]]:
+            for _ in range(max(2 * client.room, _LEAST_AHEAD)):
+                ahead.release()
+            for index, each in enumerate(answers):
+                await ahead.acquire()
+                yield answer(index, each)
+
+        running, early = self._background.run(client.keep_busy(works())), {}
+        try:
+            with closing(tqdm(total=len(answers), unit=" prompts", disable=not use_tqdm)) as bar:
+                for index in range(len(answers)):
+                    while index not in early:
+                        arrived, early[arrived] = results.get()
+                        bar.update()
+                    self._background.loop.call_soon_threadsafe(ahead.release)
+                    if isinstance(result := early.pop(index), Exception) and not return_exceptions:
+                        raise _placed(result, index) if len(answers) > 1 else result
+                    yield result
+        finally:
+            running.cancel()
+            for each in answers:
+                if isinstance(each, Answer):
+                    each.is_closed = True  # At once, so that its id may be used again.
+
+
+def _placed(error: Exception, index: int) -> Exception:
+    return (
+        type(error)(f"prompt {index}: {error}", param=error.param) if isinstance(error, OmniError) else error
+    )

@@ -1,0 +1,133 @@
+"""What a Python caller gets back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
+
+from omni_head.core.request import Request, Run
+from omni_pipeline import Audio, Chunk, Image, Logprob, ToolCall
+from omni_pipeline.spec import FinishReason, Modality, Pipeline
+
+if TYPE_CHECKING:
+    import PIL.Image
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    model: str
+    tokenizer: str | None = None
+    revision: str | None = None
+    dtype: str | None = None
+    max_model_len: int | None = None
+    trust_remote_code: bool = False
+    hf_config: dict[str, Any] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class StageMetrics:
+    """One request in one stage. `first_output_s` and `run_s` count from the start of its first attempt."""
+
+    replica: str | None
+    attempts: int
+    queue_s: float
+    first_output_s: float | None
+    run_s: float | None
+    prompt_tokens: int | None
+    completion_tokens: int | None
+    cached_tokens: int | None
+
+    @classmethod
+    def of(cls, run: Run) -> StageMetrics:
+        def since_start(time: float | None) -> float | None:
+            return None if time is None or run.started_at is None else time - run.started_at
+
+        usage = run.done.usage if run.done else None
+        tokens = (usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens) if usage else (None,) * 3
+        times = run.queued_s, since_start(run.first_output_at), since_start(run.done_at)
+        return cls(run.last_replica, run.attempts, *times, *tokens)
+
+
+@dataclass(frozen=True)
+class OmniOutput:
+    """A piece of one stage's output, all of it, or all of a request's. `finished` marks a stage's last."""
+
+    request_id: str
+    stage_id: int
+    stage: str
+    final_output_type: Modality | None
+    finished: bool
+    finish_reason: FinishReason | Literal["abort"] | None
+    index: int
+    """Which of the `n` choices."""
+    text: str
+    audio: Audio | None
+    image_files: tuple[Image, ...]
+    embedding: tuple[float, ...] = field(repr=False)
+    items: tuple[Any, ...] = field(repr=False)
+    token_ids: tuple[int, ...] = field(repr=False)
+    reasoning: str = field(repr=False)
+    tool_calls: tuple[ToolCall, ...] = field(repr=False)
+    logprobs: tuple[Logprob, ...] = field(repr=False)
+    prompt_logprobs: tuple[Logprob, ...] = field(repr=False)
+    metrics: dict[str, StageMetrics] = field(repr=False)
+    """By stage, once `finished`."""
+    other_choices: tuple[OmniOutput, ...] = field(default=(), repr=False)
+
+    @cached_property
+    def images(self) -> list[PIL.Image.Image]:
+        return [image.to_pil() for image in self.image_files]
+
+    @property
+    def outputs(self) -> list[OmniOutput]:
+        """This choice and the others, so that `outputs[0].text` reads as it does with vLLM."""
+        return [self, *self.other_choices]
+
+
+def output_of(pipeline: Pipeline, run: Run, chunk: Chunk, *, finished: bool, whole: bool) -> OmniOutput:
+    request, items = run.request, chunk.items
+    if items:
+        from omni_wire.items import unpack_item
+
+        items = tuple(map(unpack_item, items))
+    return OmniOutput(
+        request.id,
+        pipeline.stages.index(run.step.stage),
+        run.name,
+        run.step.output,
+        finished,
+        (run.done.finish_reason if run.done else "abort") if finished else None,
+        request.job.index,
+        chunk.text,
+        chunk.audio,
+        chunk.images,
+        chunk.embedding,
+        items,
+        chunk.token_ids,
+        chunk.reasoning,
+        ToolCall.assemble(chunk.tool_calls) if whole else chunk.tool_calls,
+        chunk.logprobs,
+        chunk.prompt_logprobs,
+        {name: StageMetrics.of(each) for name, each in request.runs.items()} if finished else {},
+    )
+
+
+def merged_output(pipeline: Pipeline, requests: Sequence[Request]) -> OmniOutput:
+    first, *others = (_merged_choice(pipeline, request) for request in requests)
+    return replace(first, other_choices=tuple(others)) if others else first
+
+
+def _merged_choice(pipeline: Pipeline, request: Request) -> OmniOutput:
+    """It is named after the last stage. A speech's transcript is left out where there is other text."""
+    finals = [run for run in request.runs.values() if run.step.output]
+    writer = next((run for run in finals if run.step.output == "text"), None)
+    chunks = [chunk if writer in (None, run) else _wordless(chunk) for run in finals for chunk in run.log]
+    output = output_of(pipeline, finals[-1], Chunk.join(chunks), finished=True, whole=True)
+    reason: FinishReason | Literal["abort"] = "abort" if request.error else request.finish_reason
+    return output if output.finish_reason == reason else replace(output, finish_reason=reason)
+
+
+def _wordless(chunk: Chunk) -> Chunk:
+    return Chunk(audio=chunk.audio, items=chunk.items, images=chunk.images, embedding=chunk.embedding)

@@ -1,0 +1,76 @@
+"""Reads a file of prompts a line at a time: JSON Lines, or plain text."""
+
+import codecs
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from omni_pipeline import InvalidRequest, PipelineError
+from omni_pipeline.loader import without_duplicates
+
+MAX_LINE_CHARS = 64 << 20
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_BLANK = " \t\r\n\N{NO-BREAK SPACE}\N{ZERO WIDTH NO-BREAK SPACE}\N{IDEOGRAPHIC SPACE}"
+
+
+@dataclass(frozen=True)
+class Line:
+    number: int
+    text: str
+    is_json: bool
+
+    def read(self) -> dict[str, Any]:
+        """The prompt as a dict. Raises InvalidRequest."""
+        if len(self.text) > MAX_LINE_CHARS:
+            raise InvalidRequest(f"it is over {MAX_LINE_CHARS >> 20} Mi characters long")
+        try:
+            self.text.encode()
+        except UnicodeError:
+            raise InvalidRequest("it is not UTF-8 text; save the file as UTF-8") from None
+        if not self.is_json:
+            return {"prompt": self.text}
+        try:
+            value = json.loads(self.text, object_pairs_hook=without_duplicates)
+        except json.JSONDecodeError as error:
+            raise InvalidRequest(f"not valid JSON: {error.msg} at column {error.colno}") from None
+        except (ValueError, RecursionError) as error:
+            raise InvalidRequest(f"not valid JSON: {error}") from None
+        if not isinstance(value, str | dict):
+            raise InvalidRequest('expected an object such as {"prompt": "..."}')
+        return {"prompt": value} if isinstance(value, str) else value
+
+
+class PromptFile:
+    """It is JSON Lines if its name says so, or if its name is not .txt and it begins with "{"."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if not path.is_file():  # It is read more than once, which a pipe cannot be.
+            raise PipelineError(f"{path}: not a regular file")
+        with path.open("rb") as file:
+            self._encoding = _encoding_of(file.read(4))
+        self._is_json = True
+        first = next(iter(self), None)
+        begins_so = first is not None and first.text.startswith("{") and path.suffix.lower() != ".txt"
+        self._is_json = begins_so or path.suffix.lower() in _JSON_SUFFIXES
+
+    def __iter__(self) -> Iterator[Line]:
+        """Leaves blank lines out."""
+        errors = "surrogateescape" if self._encoding == "utf-8" else "replace"
+        with self.path.open(encoding=self._encoding, errors=errors) as file:
+            for number, text in enumerate(iter(lambda: file.readline(MAX_LINE_CHARS + 2), ""), 1):
+                rest = text
+                while len(rest) == MAX_LINE_CHARS + 2 and not rest.endswith("\n"):
+                    rest = file.readline(MAX_LINE_CHARS + 2)
+                if text := text.strip(_BLANK) if rest is text else text:
+                    yield Line(number, text, self._is_json)
+
+
+def _encoding_of(start: bytes) -> str:
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    return "utf-16-be" if start[:1] == b"\0" else "utf-16-le" if start[1:2] == b"\0" else "utf-8"

@@ -1,0 +1,35 @@
+"""What each replica says to an order."""
+
+from typing import Any
+
+import msgspec
+
+from omni_head.core.member import Member
+from omni_wire.messages import Outcome, Status
+
+
+class ReplicaResult(msgspec.Struct, frozen=True):
+    """`status` is ok, pending, unsupported, failed or timeout. A stage with no replica has `replica` None."""
+
+    stage: str
+    replica: str | None
+    host: str | None
+    status: Status
+    message: str = ""
+    value: Any = None
+
+    @classmethod
+    def of(cls, member: Member, outcome: Outcome) -> "ReplicaResult":
+        from omni_wire.items import unpack_item  # NumPy is not worth its memory to most heads.
+
+        value = None if outcome.value is None else unpack_item(outcome.value)
+        return cls(member.pool.stage.name, member.id, member.host, outcome.status, outcome.message, value)
+
+    def __str__(self) -> str:
+        return f"{self.replica or self.stage}: {self.status}{self.message and f' ({self.message})'}"
+
+
+def have_succeeded(results: list[ReplicaResult]) -> bool:
+    """Stages that cannot do the thing do not count, unless none can."""
+    statuses = {result.status for result in results} - {"unsupported"}
+    return bool(statuses) and statuses <= {"ok", "pending"}

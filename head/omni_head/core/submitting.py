@@ -1,0 +1,27 @@
+"""What a replica is told when an attempt starts."""
+
+from omni_head.core.request import Attempt, Run
+from omni_wire.messages import Submit
+
+
+def submit_for(run: Run, attempt: Attempt, asked: tuple[str, ...]) -> Submit:
+    request, step = run.request, run.step
+    job = request.job
+    prompt, keep_images = job.prompt, "image" in step.stage.accepts
+    if step.inputs:
+        prompt = prompt.without_media(keep_images=keep_images)
+    return Submit(
+        attempt.id,
+        job.id,
+        prompt,
+        run.params,
+        asked,
+        request.seed if run.params.seed is None else run.params.seed,
+        step.inputs,
+        job.prompt.audio is not None,
+        run.log[:],
+        run.strikes,
+        bool(run.losses or run.log),
+        job.priority,
+        job.trace_headers,
+    )

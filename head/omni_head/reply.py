@@ -1,0 +1,70 @@
+"""How a caller waits for its output."""
+
+from __future__ import annotations
+
+from operator import attrgetter
+from typing import TYPE_CHECKING, Self
+
+from omni_head.core.request import Delivery, Request
+from omni_pipeline import Chunk
+from omni_pipeline.spec import Modality
+
+if TYPE_CHECKING:
+    from omni_head.head import Head
+
+_HAS_ENDED = attrgetter("has_ended")
+
+
+class Reply:
+    """The output of the requests that a caller sent together. The first error among them is the reply's.
+
+    Leaving its `with` block before the end stops their work in every stage.
+    """
+
+    def __init__(self, head: Head, requests: list[Request]) -> None:
+        self.requests = requests
+        self._head = head
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for request in self.requests:
+            self._head.release(request)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[Delivery]:
+        """All that has arrived since the last time. An error comes after that."""
+        while not (deliveries := self.take()):
+            if self.is_whole():
+                raise StopAsyncIteration
+            await self.news()
+        return deliveries
+
+    @property
+    def has_ended(self) -> bool:
+        return all(map(_HAS_ENDED, self.requests))
+
+    def is_whole(self) -> bool:
+        """Raises the error, if there is one."""
+        for request in self.requests:
+            if request.error:
+                raise request.error
+        return self.has_ended
+
+    def take(self) -> list[Delivery]:
+        return [delivery for request in self.requests for delivery in self._head.take(request)]
+
+    async def news(self) -> None:
+        await self._head.news_of(self.requests)
+
+    async def whole(self) -> list[dict[Modality, Chunk]]:
+        """Waits for the end of requests that do not stream, and gives each one's output."""
+        while not self.is_whole():
+            await self._head.news_of(self.requests)
+        return [
+            {run.step.output: Chunk.join(run.log) for run in request.runs.values() if run.step.output}
+            for request in self.requests
+        ]

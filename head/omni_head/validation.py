@@ -1,0 +1,30 @@
+"""Turns what a caller wrote into typed values, or into an error that names the field."""
+
+import re
+from typing import Any, TypeVar
+
+import msgspec
+
+from omni_pipeline import InvalidRequest
+
+T = TypeVar("T")
+
+
+class Strict(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+    pass
+
+
+def convert(value: Any, kind: type[T], *, within: str = "", strict: bool = True) -> T:
+    """Unless `strict`, numbers may be text, as they are in a form."""
+    try:
+        return msgspec.convert(value, kind, strict=strict, str_keys=True)
+    except msgspec.ValidationError as error:
+        problem, _, place = str(error).partition(" - at `")
+    param = within + place.rpartition("$")[2].rstrip("`")
+    if field := re.fullmatch(r"Object (missing required|contains unknown) field `(.*)`", problem):
+        param = f"{param}.{field[2]}"
+        problem = "it is required" if field[1] == "missing required" else "it is not supported"
+    elif invalid := re.fullmatch(r"Invalid (?:enum )?value (.*)", problem):
+        problem = f"{invalid[1]} is not supported"
+    param = param.lstrip(".")
+    raise InvalidRequest(f"{param or 'the request'}: {problem[0].lower()}{problem[1:]}", param=param or None)

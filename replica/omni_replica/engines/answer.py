@@ -1,0 +1,94 @@
+"""How long a language model may go on, and the text that its tokens make."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from omni_pipeline import InvalidRequest, SamplingParams
+from omni_pipeline.spec import FinishReason
+from omni_replica import Request
+from omni_replica.text import StopFilter
+
+_CONTEXT_TOKENS = 8
+_MAX_CHARACTER_TOKENS = 16
+_DEFAULT_COMPLETION_TOKENS = 16  # As OpenAI's. A base model seldom stops by itself.
+
+
+def prompt_field(request: Request) -> str:
+    return "messages" if request.prompt.messages else "prompt"
+
+
+def room_for(request: Request, prompt_tokens: int, context: int) -> int:
+    """The most tokens that the answer may have."""
+    room = context - prompt_tokens
+    wanted = request.params.max_tokens or (room if request.prompt.messages else _DEFAULT_COMPLETION_TOKENS)
+    if room < 1:
+        raise InvalidRequest(
+            f"the prompt has {prompt_tokens} tokens, but the model's context is {context}",
+            param=prompt_field(request),
+        )
+    if wanted > room and "max_tokens" in request.asked:
+        raise InvalidRequest(
+            f"max_tokens is {wanted}, but the prompt's {prompt_tokens} tokens leave room for {room}",
+            param="max_tokens",
+        )
+    return min(wanted, room)
+
+
+class Answer:
+    """What it returns depends only on the tokens pushed, so pushing them again restores its state."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        params: SamplingParams,
+        *,
+        follows: Sequence[int],
+        max_tokens: int,
+        ends: Collection[int],
+    ) -> None:
+        self.finish_reason: FinishReason | None = None
+        self.tokens_left = max_tokens
+        self._tokenizer = tokenizer
+        self._params = params
+        # Tidying would change text that has been sent. Not every tokenizer of vLLM's has the option.
+        tidies = getattr(tokenizer, "clean_up_tokenization_spaces", False)
+        self._options = {"clean_up_tokenization_spaces": False} if tidies else {}
+        self._ends = {*(() if params.ignore_eos else ends), *(params.stop_token_ids or ())}
+        self._may_stop_below = max_tokens - (params.min_tokens or 0)
+        self._stop = StopFilter(params.stop_strings, bool(params.include_stop_str_in_output))
+        # A token's text can depend on those before it (a leading space, say), so a few are decoded again.
+        self._before = list(follows[-_CONTEXT_TOKENS:])
+        self._pending: list[int] = []
+
+    def push(self, token: int) -> str:
+        self.tokens_left -= 1
+        is_end = token in self._ends
+        if not is_end or self._params.include_stop_str_in_output:
+            self._pending.append(token)
+        return self.finish("stop" if is_end else None if self.tokens_left else "length")
+
+    def finish(self, reason: FinishReason | None) -> str:
+        """The text that is now safe to send, which is all of it if there is a `reason`."""
+        self.finish_reason = reason
+        text = self._decode_pending()
+        if self.tokens_left < self._may_stop_below:
+            text = self._stop.push(text)
+        if self._stop.stopped:
+            self.finish_reason = "stop"
+        return text + self._stop.finish() if self.finish_reason else text
+
+    def _decode_pending(self) -> str:
+        text = self._decode(self._before + self._pending)[len(self._decode(self._before)) :]
+        is_split = text.endswith("\N{REPLACEMENT CHARACTER}") and len(self._pending) < _MAX_CHARACTER_TOKENS
+        if is_split and not self.finish_reason:
+            return ""
+        if text:
+            self._before = []
+        self._before, self._pending = (self._before + self._pending)[-_MAX_CHARACTER_TOKENS:], []
+        return text
+
+    def _decode(self, tokens: list[int]) -> str:
+        text: str = self._tokenizer.decode(
+            tokens, skip_special_tokens=self._params.skip_special_tokens is not False, **self._options
+        )
+        return text

@@ -1,0 +1,107 @@
+"""Chat, and completions for a raw prompt."""
+
+import asyncio
+import typing
+from collections.abc import AsyncIterator
+from typing import Any
+
+import msgspec
+
+from omni_pipeline import Chunk, InvalidRequest, Logprob, ToolCall
+from omni_pipeline.errors import StageFailed
+from omni_pipeline.spec import FinishReason
+from omni_replica import Request
+from omni_replica.engines import openai_format
+from omni_replica.engines.openai.upstream import Json, Upstream
+
+
+class Chat(Upstream):
+    """OpenAI's API has no way to continue an answer, so one that has been read cannot resume."""
+
+    honours = (*openai_format.SAME_NAMES, "logprobs", "extra")
+
+    async def run(self, request: Request) -> AsyncIterator[Chunk]:
+        route, fields = await _question(request)
+        fields |= {"seed": request.params.seed, "stream": True, "stream_options": {"include_usage": True}}
+        has_finished = False
+        async with self.post(request, route, self.body(request, fields)) as response:
+            async for line in response.content:
+                if not line.startswith(b"data:") or (data := line[5:].strip()) in (b"", b"[DONE]"):
+                    continue
+                event = msgspec.json.decode(data, type=Json)
+                if event.get("error"):
+                    raise self.refusal(response.status, data)
+                _note_usage(request, event.get("usage"))
+                for choice in event.get("choices") or ():
+                    if chunk := _chunk(choice):
+                        yield chunk
+                    if reason := choice.get("finish_reason"):
+                        has_finished, request.finish_reason = True, _finish_reason(reason)
+            if not has_finished:
+                raise StageFailed("the server's stream ended before its answer did")
+
+
+async def _question(request: Request) -> tuple[str, Json]:
+    prompt, fields = request.whole_prompt, openai_format.chat_fields(request.params)
+    if prompt.messages:
+        return "chat/completions", fields | {
+            "messages": await asyncio.to_thread(openai_format.chat_messages, prompt)
+        }
+    if openai_format.has_media(prompt) or request.params.tools:
+        raise InvalidRequest("images, audio and tools need messages, and not a raw prompt", param="prompt")
+    given = list(prompt.token_ids) or prompt.text
+    return "completions", fields | {
+        "prompt": given,
+        "logprobs": request.params.logprobs,
+        "top_logprobs": None,
+    }
+
+
+def _chunk(choice: Json) -> Chunk:
+    delta = choice.get("delta") or {}
+    return Chunk(
+        delta.get("content") or delta.get("refusal") or choice.get("text") or "",
+        logprobs=_logprobs(choice.get("logprobs") or {}),
+        reasoning=delta.get("reasoning") or delta.get("reasoning_content") or "",
+        tool_calls=tuple(map(_tool_call, delta.get("tool_calls") or ())),
+    )
+
+
+def _tool_call(piece: Json) -> ToolCall:
+    function = piece.get("function") or {}
+    return ToolCall(
+        piece.get("index", 0),
+        piece.get("id") or "",
+        function.get("name") or "",
+        function.get("arguments") or "",
+    )
+
+
+def _logprobs(given: Json) -> tuple[Logprob, ...]:
+    def of_chat(entry: Json) -> Logprob:
+        return Logprob(
+            None, entry["token"], entry["logprob"], tuple(map(of_chat, entry.get("top_logprobs") or ()))
+        )
+
+    if "tokens" not in given:
+        return tuple(map(of_chat, given.get("content") or ()))
+    tops = given.get("top_logprobs") or [None] * len(given["tokens"])
+    return tuple(
+        Logprob(None, text, logprob, tuple(Logprob(None, *each) for each in (top or {}).items()))
+        for text, logprob, top in zip(given["tokens"], given["token_logprobs"], tops, strict=True)
+    )
+
+
+def _note_usage(request: Request, usage: Json | None) -> None:
+    if usage:
+        request.prompt_tokens, request.completion_tokens = (
+            usage.get("prompt_tokens"),
+            usage.get("completion_tokens"),
+        )
+        request.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+
+
+def _finish_reason(reason: Any) -> FinishReason:
+    if reason in ("abort", "error"):
+        raise StageFailed(f'the server ended the answer with the reason "{reason}"')
+    return typing.cast(FinishReason, reason if reason in typing.get_args(FinishReason) else "stop")

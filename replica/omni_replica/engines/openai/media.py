@@ -1,0 +1,132 @@
+"""The routes that answer all at once: speech, transcriptions, images and embeddings."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from typing import TypeVar
+
+import aiohttp
+import msgspec
+
+from omni_pipeline import Chunk, InvalidRequest, audio, images
+from omni_pipeline.errors import StageFailed
+from omni_replica import Request
+from omni_replica.engines.openai.upstream import Upstream
+from omni_replica.text import SpokenText, has_words
+
+T = TypeVar("T")
+
+
+class Speech(Upstream):
+    """It asks for a sentence at a time, so it starts early, and another replica can go on."""
+
+    recovery = "continue"
+    streams_input = True
+    honours = ("voice", "speed", "extra")
+
+    async def run(self, request: Request) -> AsyncIterator[Chunk]:
+        params = request.params
+        async for sentence in SpokenText(request):
+            sound = None
+            if has_words(sentence):
+                fields = {
+                    "input": sentence,
+                    "voice": params.voice,
+                    "speed": params.speed,
+                    "response_format": "wav",
+                }
+                file = await self.fetch(request, "audio/speech", self.body(request, fields))
+                sound = await asyncio.to_thread(_servers_fault(audio.decode), file, audio.OUTPUT_RATE)
+            yield Chunk(sentence, audio=sound)
+
+
+class Transcription(Upstream):
+    honours = ("language", "initial_prompt", "temperature", "extra")
+
+    async def run(self, request: Request) -> str:
+        if request.audio is None:
+            return ""
+        params, file = request.params, await asyncio.to_thread(request.audio.to_wav)
+        fields = {
+            "language": params.language,
+            "prompt": params.initial_prompt,
+            "temperature": params.temperature,
+        }
+
+        def form() -> aiohttp.FormData:
+            data = aiohttp.FormData({name: str(value) for name, value in self.body(request, fields).items()})
+            data.add_field("file", file, filename="audio.wav", content_type="audio/wav")
+            return data
+
+        return msgspec.json.decode(
+            await self.fetch(request, "audio/transcriptions", form), type=_Transcript
+        ).text
+
+
+class Images(Upstream):
+    honours = ("size", "extra")
+
+    async def run(self, request: Request) -> Chunk:
+        params = request.params
+        fields = {
+            "prompt": request.text,
+            "size": params.size,
+            "seed": params.seed,
+            "response_format": "b64_json",
+        }
+        body = await self.fetch(request, "images/generations", self.body(request, fields))
+        files = [each.b64_json for each in msgspec.json.decode(body, type=_Pictures).data]
+        return Chunk(
+            images=tuple([await asyncio.to_thread(_servers_fault(images.read), file) for file in files])
+        )
+
+
+class Embed(Upstream):
+    honours = ("dimensions", "extra")
+
+    async def run(self, request: Request) -> Chunk:
+        prompt = request.whole_prompt
+        fields = {
+            "input": list(prompt.token_ids) or prompt.latest_text,
+            "dimensions": request.params.dimensions,
+        }
+        body = await self.fetch(request, "embeddings", self.body(request, fields))
+        answer = msgspec.json.decode(body, type=_Embeddings)
+        request.prompt_tokens = answer.usage.prompt_tokens if answer.usage else None
+        return Chunk(embedding=answer.data[0].embedding)
+
+
+def _servers_fault(read: Callable[..., T]) -> Callable[..., T]:
+    """The codecs take a file that they cannot read for the caller's."""
+
+    def read_answer(*arguments: object) -> T:
+        try:
+            return read(*arguments, param="the server's answer")
+        except InvalidRequest as error:
+            raise StageFailed(str(error)) from None
+
+    return read_answer
+
+
+class _Transcript(msgspec.Struct):
+    text: str
+
+
+class _Picture(msgspec.Struct):
+    b64_json: bytes
+
+
+class _Pictures(msgspec.Struct):
+    data: list[_Picture]
+
+
+class _Embedding(msgspec.Struct):
+    embedding: tuple[float, ...]
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: int
+
+
+class _Embeddings(msgspec.Struct):
+    data: tuple[_Embedding]
+    usage: _Usage | None = None

@@ -1,0 +1,80 @@
+"""Prompts and parameters as OpenAI's API writes them, which vLLM and chat templates read too."""
+
+import base64
+import json
+from contextlib import suppress
+from typing import Any
+
+from omni_pipeline import Audio, Image, Message, Prompt, SamplingParams
+
+Json = dict[str, Any]
+
+SAME_NAMES = (
+    *("max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "logit_bias"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "allowed_token_ids", "bad_words"),
+    *("stop", "stop_token_ids", "include_stop_str_in_output", "skip_special_tokens", "ignore_eos"),
+    *("response_format", "structured_outputs", "tools", "tool_choice", "parallel_tool_calls"),
+    "chat_template_kwargs",
+)
+
+
+def chat_fields(params: SamplingParams) -> Json:
+    fields = {name: value for name, value in params.given().items() if name in SAME_NAMES}
+    if not params.tools:  # Servers refuse the others without it.
+        for name in (
+            "tools",
+            "parallel_tool_calls",
+            *["tool_choice"] * (params.tool_choice in ("none", "auto")),
+        ):
+            fields.pop(name, None)
+    if params.logit_bias is not None:
+        fields["logit_bias"] = {str(token): bias for token, bias in params.logit_bias.items()}
+    if params.logprobs is not None:
+        fields |= {"logprobs": True, "top_logprobs": params.logprobs}
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in fields.items()}
+
+
+def has_media(prompt: Prompt) -> bool:
+    """Then `chat_messages` blocks."""
+    return bool(prompt.audio or prompt.images) or any(message.attachments for message in prompt.messages)
+
+
+def chat_messages(prompt: Prompt) -> list[Json]:
+    *earlier, last = prompt.messages
+    return [*(_message(message, None) for message in earlier), _message(last, prompt.audio)]
+
+
+def template_messages(messages: tuple[Message, ...]) -> list[Json]:
+    """Chat templates want a call's arguments as a mapping, and not as JSON text."""
+    written = [_message(message, None) for message in messages]
+    for call in (call for message in written for call in message.get("tool_calls", ())):
+        with suppress(ValueError):
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    return written
+
+
+def _message(message: Message, audio: Audio | None) -> Json:
+    content: str | list[Json] = message.content
+    if audio or message.attachments:
+        content = [_part(part) for part in (audio, *message.parts()) if part is not None]
+    optional = {
+        "name": message.name,
+        "tool_call_id": message.tool_call_id,
+        "reasoning": message.reasoning,
+        "tool_calls": [call.as_openai() for call in message.tool_calls],
+    }
+    return {"role": message.role, "content": content} | {
+        key: value for key, value in optional.items() if value
+    }
+
+
+def _part(part: str | Image | Audio) -> Json:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if isinstance(part, Image):
+        url = f"data:image/{part.format};base64,{base64.b64encode(part.data).decode()}"
+        return {"type": "image_url", "image_url": {"url": url}}
+    return {
+        "type": "input_audio",
+        "input_audio": {"data": base64.b64encode(part.to_wav()).decode(), "format": "wav"},
+    }

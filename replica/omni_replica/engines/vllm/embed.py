@@ -1,0 +1,31 @@
+"""Embeddings from a pooling model."""
+
+from contextlib import aclosing
+from typing import Any
+
+from omni_pipeline import Chunk, Prompt
+from omni_replica import Request
+from omni_replica.engines.vllm.engine import VllmStage
+
+
+class Embed(VllmStage):
+    honours = ("dimensions", "lora")
+
+    def __init__(self, model: str, exposes: tuple[str, ...] = (), **engine_args: Any) -> None:
+        super().__init__(model, exposes, {"runner": "pooling"} | engine_args)
+
+    async def warm_up(self) -> None:
+        await self.run(Request(Prompt("Hello")))
+
+    async def run(self, request: Request) -> Chunk:
+        from vllm import PoolingParams
+
+        with self.blaming("input"):
+            rendered = await self.render_raw(request.whole_prompt)
+            pooling = PoolingParams(task="embed", dimensions=request.params.dimensions)
+            async with aclosing(
+                self.engine.encode(rendered, pooling, **self.request_options(request))
+            ) as outputs:
+                (output,) = [output async for output in outputs]
+        request.prompt_tokens = len(output.prompt_token_ids)
+        return Chunk(embedding=tuple(output.outputs.data.tolist()))

@@ -1,0 +1,61 @@
+"""Prefill and decode as two stages. The cache goes through vLLM's connector; only its address passes here."""
+
+import os
+import socket
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from typing import Any
+
+import msgspec
+
+from omni_pipeline import Chunk, PipelineError, Prompt
+from omni_pipeline.errors import StageFailed
+from omni_replica import Request
+from omni_replica.engines.answer import prompt_field
+from omni_replica.engines.vllm.generate import Generate
+
+_FOR_A_REMOTE_DECODE = {"do_remote_decode": True, "do_remote_prefill": False}
+
+
+class _Half(Generate):
+    def with_defaults(self, engine_args: dict[str, Any]) -> dict[str, Any]:
+        transfer = engine_args.get("kv_transfer_config")
+        if not isinstance(transfer, dict):
+            raise PipelineError("prefill and decode both need a kv_transfer_config in engine_args")
+        with socket.create_server(("127.0.0.1", 0)) as probe:  # NIXL's default would clash between replicas.
+            os.environ.setdefault("VLLM_NIXL_SIDE_CHANNEL_PORT", str(probe.getsockname()[1]))
+        # If the prefill replica is lost before its cache has been read, the request should not be.
+        defaults = {"kv_role": "kv_both", "kv_load_failure_policy": "recompute"}
+        return engine_args | {"kv_transfer_config": defaults | transfer}
+
+
+class Prefill(_Half):
+    recovery = "restart"
+
+    async def run(self, request: Request) -> AsyncIterator[Chunk]:
+        from vllm import SamplingParams
+
+        prompt, transfer = request.whole_prompt, None
+        with self.blaming(prompt_field(request)):
+            rendered = await self.render(request, prompt)
+            sampling = SamplingParams(
+                max_tokens=1, detokenize=False, extra_args={"kv_transfer_params": dict(_FOR_A_REMOTE_DECODE)}
+            )
+            async with aclosing(self.generate(request, rendered.engine_input, sampling)) as outputs:
+                async for output in outputs:
+                    transfer, request.cached_tokens = output.kv_transfer_params, output.num_cached_tokens
+        request.prompt_tokens = len(rendered.tokens)
+        yield Chunk(items=({"prompt": msgspec.msgpack.encode(prompt), "kv_transfer_params": transfer},))
+
+
+class Decode(_Half):
+    async def run(self, request: Request) -> AsyncIterator[Chunk]:
+        if not (request.sources and request.items):
+            raise StageFailed("a decode stage answers only what its prefill stage hands on")
+        (handed,) = request.items
+        prompt = msgspec.msgpack.decode(handed["prompt"], type=Prompt)
+        # A connector frees the blocks once they have been read, so a rerun computes them again.
+        transfer = None if request.is_rerun else handed["kv_transfer_params"]
+        async with aclosing(self.answer(request, prompt, transfer)) as chunks:
+            async for chunk in chunks:
+                yield chunk

@@ -1,0 +1,58 @@
+"""From vLLM's tokens to chunks. One token goes in at a time, so pushing them again restores all state."""
+
+from typing import Any
+
+from omni_pipeline import Chunk, Logprob, ToolCall
+from omni_pipeline.spec import FinishReason
+from omni_replica.engines.answer import Answer
+
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity.
+
+
+class Writer:
+    """`parser` is vLLM's, for tool calls and reasoning, and `chat` the request that it was made for."""
+
+    def __init__(self, answer: Answer, parser: Any, chat: Any, prompt: list[int]) -> None:
+        self.answer = answer
+        self._parser, self._chat, self._prompt = parser, chat, prompt
+        self._has_called = False
+
+    @property
+    def finish_reason(self) -> FinishReason:
+        reason = self.answer.finish_reason or "length"
+        was_free_to_call = self._chat.tool_choice in (
+            "auto",
+            "required",
+        )  # OpenAI says "stop" for a named one.
+        return "tool_calls" if reason == "stop" and self._has_called and was_free_to_call else reason
+
+    def push(self, token: int, logprobs: tuple[Logprob, ...] = ()) -> Chunk:
+        return self._chunk(self.answer.push(token), (token,), logprobs)
+
+    def finish(self, reason: FinishReason) -> Chunk:
+        return self._chunk(self.answer.finish(reason), (), ())
+
+    def _chunk(self, text: str, tokens: tuple[int, ...], logprobs: tuple[Logprob, ...]) -> Chunk:
+        if self._parser is None:
+            return Chunk(text, tokens, logprobs=logprobs)
+        is_last = self.answer.finish_reason is not None
+        delta = self._parser.parse_delta(text, list(tokens), self._chat, self._prompt, finished=is_last)
+        if delta is None:
+            return Chunk("", tokens, logprobs=logprobs)
+        calls = tuple(
+            ToolCall(call.index, call.id or "", call.function.name or "", call.function.arguments or "")
+            for call in delta.tool_calls
+            if call.function and (call.index == 0 or self._chat.parallel_tool_calls is not False)
+        )
+        self._has_called |= bool(calls)
+        return Chunk(
+            delta.content or "", tokens, logprobs=logprobs, reasoning=delta.reasoning or "", tool_calls=calls
+        )
+
+
+def read_logprob(tokenizer: Any, token: int, candidates: dict[int, Any], top: int) -> Logprob:
+    def entry(each: int, others: tuple[Logprob, ...] = ()) -> Logprob:
+        return Logprob(each, tokenizer.decode([each]), max(candidates[each].logprob, _LEAST_LOGPROB), others)
+
+    likeliest = sorted(candidates, key=lambda each: -candidates[each].logprob)[:top]
+    return entry(token, tuple(map(entry, likeliest)))
