@@ -214,7 +214,7 @@ class Cluster:
     def coordinator(self, port, *flags):
         return self.start("omni-coordinator", "--port", port, *flags)
 
-    async def by_hand(self, *stages, each=2, **top):
+    async def by_hand(self, *stages, each=2, patience_s=PATIENCE_S, **top):
         """A head that starts nothing, and replicas that nothing restarts, by process id."""
         pipeline = self.pipeline(*stages, **top)
         head = await self.head(pipeline, "--worker-backend", "none")
@@ -222,7 +222,7 @@ class Cluster:
             self.replica(pipeline, head.coordinator, stage=s["name"]) for s in stages for _ in range(each)
         ]
         head.pipeline, head.processes = pipeline, {process.pid: process for process in started}
-        return await head.up(len(started))
+        return await head.up(len(started), patience_s)
 
     def close(self):
         for process in self._processes:

@@ -8,7 +8,9 @@ import sys
 import time
 from pathlib import Path
 
-from omni_pipeline import Chunk
+import PIL.Image
+
+from omni_pipeline import Audio, Chunk, EngineDead, EngineDown, Image, InvalidRequest
 from omni_replica import Stage
 
 
@@ -114,3 +116,112 @@ class RecordsItsLoad(Stage):
 
     def run(self, request):
         return request.text
+
+
+class Controllable(Stage):
+    """Counts, with its adapter's path before each number, and remembers what it was told to do."""
+
+    recovery = "continue"
+    honours = ("max_tokens", "lora")
+    exposes = ("history", "take")
+
+    def __init__(self, lora_s: float = 0):
+        self.told, self.loras, self.lora_s, self.is_asleep = [], {}, lora_s, False
+
+    async def run(self, request):
+        mark = self.loras[request.params.lora] if request.params.lora else ""
+        for token in range(len(request.committed.token_ids), request.params.max_tokens or 3):
+            await asyncio.sleep(0.01)
+            assert not self.is_asleep
+            yield Chunk(f"{mark}{token} ", (token,))
+
+    def sleep(self, level):
+        self.is_asleep = True
+        self.told.append(f"sleep {level}")
+
+    async def wake_up(self, tags):
+        await asyncio.sleep(0.1)
+        self.is_asleep = tags == ["weights"]
+        self.told.append(f"wake {tags}")
+
+    def add_lora(self, name, path):
+        time.sleep(self.lora_s)
+        if path == "broken":
+            raise ValueError("not an adapter")
+        assert not self.is_asleep
+        self.loras[name] = path
+
+    def remove_lora(self, name):
+        del self.loras[name]
+
+    def reset_prefix_cache(self):
+        self.told.append("reset")
+
+    def history(self):
+        told, self.told = self.told, []
+        return told
+
+    async def take(self, seconds, then=None):
+        await asyncio.sleep(seconds)
+        return os._exit(1) if then == "exit" else then
+
+
+class LosesItsEngine(Stage):
+    recovery = "replay"
+
+    def check_health(self):
+        if (trouble := Path(f"{os.getpid()}.trouble")).exists():
+            raise {"down": EngineDown, "dead": EngineDead}[trouble.read_text()]("the engine is away")
+
+    async def run(self, request):
+        for token in range(100):
+            await asyncio.sleep(0.01)
+            self.check_health()
+            yield f"{token} "
+
+
+class Reports(Stage):
+    """Says what reached it."""
+
+    honours = ("data_parallel_rank", "temperature", "extra")
+
+    def run(self, request):
+        if request.text == "refuse":
+            raise InvalidRequest("as asked")
+        seen = {
+            "pid": os.getpid(),
+            "sizes": [image.to_pil().size for image in request.images],
+            "seconds": request.audio and round(request.audio.seconds, 2),
+            "params": request.params.given(),
+            "trace": request.trace_headers,
+            "priority": request.priority,
+            "turns": len(request.messages),
+        }
+        return Chunk(request.text or "nothing", items=(seen,))
+
+
+class Hums(Stage):
+    """A tenth of a second for each word."""
+
+    recovery = "replay"
+    streams_input = True
+    honours = ("speed",)
+
+    async def run(self, request):
+        async for chunk in request.stream():
+            yield Chunk(chunk.text, audio=Audio.from_samples([0.25] * 800 * len(chunk.text.split()), 8000))
+
+
+class Paints(Stage):
+    honours = ("size",)
+
+    def run(self, request):
+        size = tuple(map(int, (request.params.size or "8x8").split("x")))
+        return Image.from_pil(PIL.Image.new("RGB", size, (len(request.text), request.seed % 256, 0)))
+
+
+class Hears(Stage):
+    honours = ("language",)
+
+    def run(self, request):
+        return f"{request.audio.seconds:.0f} seconds of {request.params.language}"

@@ -40,12 +40,17 @@ class Deployment:
             await self.launcher.start()
 
     async def start_and_wait(self, timeout_s: float) -> None:
-        """Then waits until each stage has a replica up, unless the pipeline asks for none of it."""
+        """Then waits until the head has all of them, or with no launcher, one of each stage that asks for any."""
         await self.start_replicas()
         pools = self.head.scheduler.pools
 
         def missing() -> list[str]:
-            return [name for name in self.head.missing_stages if pools[name].stage.num_replicas]
+            wanted = {name: pool.stage.num_replicas for name, pool in pools.items()}
+            return [
+                name
+                for name in pools
+                if len(pools[name].up) < (wanted[name] if self.launcher else min(wanted[name], 1))
+            ]
 
         try:
             await asyncio.wait_for(self.head.until(lambda: not missing()), timeout_s)
@@ -54,7 +59,7 @@ class Deployment:
                 f"; {m.id}: {m.reason}" for n in missing() for m in pools[n].members.values() if m.reason
             ]
             raise Unavailable(
-                f"after {timeout_s:g} s, coordinator {','.join(self.coordinators)} has shown no replica of "
+                f"after {timeout_s:g} s, coordinator {','.join(self.coordinators)} has no replica of "
                 f"{', '.join(missing())} that is up{''.join(notes[:1])}"
             ) from None
 

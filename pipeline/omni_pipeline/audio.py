@@ -1,6 +1,7 @@
 """Audio files in and out, through FFmpeg's codecs. These calls block: keep them off an event loop."""
 
 import io
+import struct
 import wave
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -25,6 +26,7 @@ _OUTPUT_CODECS = {
     "aac": ("adts", "aac"),
     "flac": ("flac", "flac"),
 }
+_WAV_FLOAT = 3
 _LENGTH_IN_HEADER = ("wav", "flac")
 
 
@@ -144,6 +146,20 @@ def encode(audio: Audio | None, format: str) -> bytes:
 def to_wav(audio: Audio) -> bytes:
     levels = np.clip(np.nan_to_num(audio.samples) * 32768, -32768, 32767)
     return _wav(levels.round().astype("<i2").tobytes(), audio.sample_rate)
+
+
+def to_float_wav(audio: Audio) -> bytes:
+    """The samples as they are, which the wave module cannot write."""
+    rate, size = audio.sample_rate, len(audio.pcm)
+    layout = struct.pack(
+        "<4sIHHIIHH", b"fmt ", 16, _WAV_FLOAT, 1, rate, rate * SAMPLE_BYTES, SAMPLE_BYTES, 32
+    )
+    return (
+        struct.pack("<4sI4s", b"RIFF", 36 + size, b"WAVE")
+        + layout
+        + struct.pack("<4sI", b"data", size)
+        + audio.pcm
+    )
 
 
 def _wav(pcm16: bytes, sample_rate: int = OUTPUT_RATE) -> bytes:

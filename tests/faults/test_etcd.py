@@ -113,3 +113,22 @@ async def test_an_empty_etcd_learns_of_a_drain_from_the_replica(fleet):
     await fleet.start_coordinator(fleet.ports[0])
     record = await until(lambda: fleet.etcd.records().get(victim["pid"]))
     assert record["replica"]["desired"]["drain"]
+
+
+async def test_settings_cross_coordinators_and_outlive_every_process_but_etcd(fleet):
+    other = await fleet.cluster.head(
+        fleet.pipeline, "--worker-backend", "none", coordinator=fleet.addresses[1]
+    )
+    for replica in fleet.replicas:  # Or they would carry the news themselves.
+        replica.kill()
+    await fleet.head.up(0)
+    assert fleet.head.call("/admin/pause_generation", {})[1]["ok"]
+    await until(lambda: other.call("/admin/is_paused")[1]["is_paused"])
+
+    for process in (other.process, fleet.head.process, *fleet.coordinators):
+        process.kill()
+        process.wait()
+    await fleet.start_coordinator(fleet.ports[0])
+    fleet.start_replica()
+    head = await fleet.start_head(up=1)
+    await until(lambda: [row["note"] for row in head.replicas()] == ["paused"])

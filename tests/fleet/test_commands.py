@@ -77,7 +77,7 @@ async def test_start_up_shows_progress_and_times_out(cluster):
     (replica,) = await until(lambda: head.replicas("starting"))
     assert await head.process.exit_status() == 1
     assert 'after 5 s: "slow" is loading' in head.process.log
-    assert "not up after 6 s (--init-timeout)" in head.process.log
+    assert "not up after 6 s (the init timeout)" in head.process.log
     assert is_gone(replica["pid"])
 
 

@@ -11,6 +11,10 @@ from tests.cluster import counting, custom, synthetic, until
 HELLO = [{"role": "user", "content": "hello there"}]
 
 
+def picture(url):
+    return {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]}
+
+
 @pytest.fixture(scope="module")
 def head(module_cluster):
     pipeline = module_cluster.pipeline(
@@ -77,6 +81,16 @@ def test_a_stop_string_across_tokens_is_not_sent(client):
     assert events[-1].choices[0].finish_reason == "stop"
 
 
+def test_several_prompts_and_choices_are_numbered_and_each_prompt_counts_once(client):
+    answer = client.completions.create(model="test", prompt=["a", "b c"], n=2, max_tokens=3)
+    assert [(choice.index, choice.text) for choice in answer.choices] == [(i, counting(3)) for i in range(4)]
+    assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (3, 12)
+    with client.chat.completions.stream(model="test", messages=HELLO, n=3, stop="4") as stream:
+        assert [choice.message.content for choice in stream.get_final_completion().choices] == [
+            counting(4)
+        ] * 3
+
+
 def test_models(client):
     assert [model.id for model in client.models.list()] == ["test"]
     assert client.models.retrieve("test").id == "test"
@@ -90,9 +104,14 @@ def test_models(client):
     [
         ({"messages": []}, "messages"),
         ({"messages": None}, "messages"),
-        ({"messages": [{"role": "tool", "content": "x"}]}, "messages[0].role"),
+        ({"messages": [{"role": "tool", "content": "x"}]}, "messages[0].tool_call_id"),
+        ({"messages": [{"role": "critic", "content": "x"}]}, "messages[0].role"),
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
+        ({"messages": [{"role": "user", "content": [{"type": "file"}]}]}, "messages[0].content[0].type"),
+        (picture("http://127.0.0.1:1/cat.png"), "messages[0].content[0].image_url.url"),
+        (picture("data:image/png;base64,AAAA"), "messages[0].content[0].image_url.url"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"maximum": 2**70}}}, "response_format"),
+        ({"top_logprobs": 2}, "top_logprobs"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": "5"}, "max_tokens"),
         ({"max_tokens": 1, "max_completion_tokens": 2}, "max_tokens"),
@@ -101,7 +120,7 @@ def test_models(client):
         ({"top_p": 1.5}, "top_p"),
         ({"seed": 2**70}, "seed"),
         ({"stop": [""]}, "stop[0]"),
-        ({"n": 2}, "n"),
+        ({"n": 0}, "n"),
         ({"logprobs": True}, "logprobs"),
         ({"presence_penalty": 0.5}, "presence_penalty"),
         ({"tools": [{"type": "function"}]}, "tools"),

@@ -8,17 +8,34 @@ from omni_replica import Request
 from omni_replica.engines.piper import Piper
 from omni_replica.engines.synthetic import Synthetic
 from omni_replica.engines.transformers import Transformers
+from omni_replica.engines.vllm import Generate
 from omni_replica.engines.whisper import Whisper
 from omni_replica.payload import pack
 from omni_wire import messages as wire
 from tests.replica.driver import Driver
 from tests.replica.tiny import save_language_model
+from tests.vllm.setting import ENVIRONMENT, MODEL, ON_THE_CPU
+
+ENGINES = ["synthetic", "transformers", "whisper", "piper", pytest.param("vllm", marks=pytest.mark.vllm)]
 
 
-@pytest.fixture(scope="module", params=["synthetic", "transformers", "whisper", "piper"])
+@pytest.fixture(scope="module", params=ENGINES)
 def engine(request, tmp_path_factory):
     """A stage, a prompt for it, and its parameters."""
-    match request.param:
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in ENVIRONMENT.items() if request.param == "vllm" else ():
+            patch.setenv(name, value)
+        stage, *asked = load(request.param, tmp_path_factory)
+    yield stage, *asked
+    stage.close()
+
+
+def load(name, tmp_path_factory):
+    match name:
+        case "vllm":
+            # Its answer has characters that span tokens, and begins the stop string more than once.
+            prompt = "你好，世界。你好，世界。你好，世界。你"  # noqa: RUF001
+            return Generate(MODEL, **ON_THE_CPU), prompt, {"max_tokens": 14, "temperature": 0, "stop": "世间"}
         case "synthetic":
             return Synthetic(), "count", {"max_tokens": 6, "stop": "3 5"}
         case "transformers":
@@ -33,6 +50,10 @@ def engine(request, tmp_path_factory):
     return Piper("en_US-ljspeech-medium", noise_scale=0, noise_w_scale=0), "One.\n\nTwo! Three", {}
 
 
+def summary(done):
+    return done.finish_reason, done.usage and (done.usage.prompt_tokens, done.usage.completion_tokens)
+
+
 async def test_it_resumes_after_any_chunk_with_no_gap_and_no_repeat(engine):
     stage, prompt, params = engine
     driver = Driver(stage)
@@ -41,7 +62,7 @@ async def test_it_resumes_after_any_chunk_with_no_gap_and_no_repeat(engine):
     assert expected.text
     for cut in range(1, len(whole.chunks) + 1):
         resumed = driver.start(prompt, committed=whole.chunks[:cut], **params)
-        assert await resumed.ending() == await whole.ending()
+        assert summary(await resumed.ending()) == summary(await whole.ending())
         assert Chunk.join(whole.chunks[:cut] + resumed.chunks) == expected
 
 

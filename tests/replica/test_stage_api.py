@@ -180,7 +180,7 @@ async def test_an_aborted_attempt_ends_only_when_its_thread_has():
     attempt = driver.start()
     await until(entered.is_set)
     attempt.order(wire.Abort(0))
-    await attempt.runner.warm_up()  # The engine's loop has seen the abort.
+    await attempt.runner.call("warm_up")  # The engine's loop has seen the abort.
     assert not attempt.ended.done()
     release.set()
     await attempt.ending()
@@ -195,7 +195,7 @@ async def test_output_stops_at_the_window_until_there_is_credit():
     driver = Driver(stage(run), gives_credit=False)
     attempt = driver.start()
     await until(lambda: len(attempt.chunks) >= 2)
-    await attempt.runner.warm_up()
+    await attempt.runner.call("warm_up")
     assert len(attempt.chunks) == 2
     attempt.order(wire.Credit(0, 10 * wire.WINDOW))
     assert len((await attempt.output()).text) == 3 * wire.WINDOW

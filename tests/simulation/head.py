@@ -8,6 +8,7 @@ from omni_head.core.fleet import Dial, Knock, Send
 from omni_head.core.request import Request
 from omni_head.core.scheduler import Scheduler
 from omni_pipeline.errors import Aborted, Overloaded
+from omni_pipeline.settings import SLEEP, UNSET, successor
 from omni_wire.messages import WINDOW
 from tests.simulation.control import ignore
 from tests.simulation.network import Connection, Process
@@ -48,6 +49,12 @@ class Head(Process):
         assert len(never_started) <= entry.stage.max_queue + 1, "a queue has outgrown its bound"
         if self.random.random() < 0.1:
             self.later(self.random.uniform(0, 2), self._give_up, request)
+
+    def wish(self, stage, wish):
+        known = self.scheduler.pools[stage].settings.get(SLEEP, UNSET)
+        self.scheduler.learn(
+            stage, {SLEEP: successor(known, wish, int(self.clock.now * 1e9))}, self.clock.now
+        )
 
     def flush(self):
         for action in self.scheduler.take_actions():

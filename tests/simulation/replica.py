@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from omni_pipeline import Chunk
+from omni_pipeline.settings import Wishes
 from omni_proto.v1 import coordinator_pb2 as pb
 from omni_replica.admission import Admission
 from omni_replica.prefix import Prefix
@@ -48,6 +49,7 @@ class Replica(Process):
             stall_timeout_s=stage.stall_timeout_s,
         )
         self.work, self.heads = {}, {}
+        self.is_asleep = self._is_settling = False
         self._record = pb.Replica(id=self.id, pipeline="sim", stage=stage.name, address=self.id)
         self._record.status = pb.STATUS_STARTING
         self._coordinator = None
@@ -68,10 +70,19 @@ class Replica(Process):
         for slot, order in self.admission.take_orders():
             self._obey(slot, order)
         assert len(self.work) == self.admission.load <= self.stage.max_concurrency, "slots are miscounted"
+        standing = self.admission.standing
+        if not (standing.is_settled or self._is_settling or (Wishes(standing.settings).holds and self.work)):
+            self._is_settling = True
+            self.is_asleep |= Wishes(standing.settings).holds
+            self.later(self.random.uniform(0, 1), self._settled, standing.settings)
         if self.admission.phase == "drained":
             self.kill()
         elif self.admission.phase == "draining":
             self._set_status(pb.STATUS_DRAINING)
+
+    def _settled(self, settings):
+        self._is_settling, self.is_asleep = False, Wishes(settings).holds
+        self.admission.settled(settings, self.is_asleep, set(), {})
 
     def _loaded(self):
         self._set_status(pb.STATUS_UP)
@@ -107,6 +118,7 @@ class Replica(Process):
 
     def _obey(self, slot, order):
         if isinstance(order, wire.Submit):
+            assert not self.is_asleep, "a request reached a stage that is asleep"
             work = self.work[slot] = Work(order, inputs={name: [] for name in order.inputs}, is_waiting=True)
             if self.traits["recovery"] == "continue":
                 work.position = len(order.committed)

@@ -33,6 +33,10 @@ def test_a_seed_repeats_exactly():
     assert (first.run(), first.random.random()) == (second.run(), second.random.random())
 
 
+def forget_a_newer_hold(admission, settings, is_asleep, *_):
+    admission._stand(messages.Standing(admission.standing.settings, True, False))
+
+
 @pytest.mark.parametrize(
     ("target", "name", "bug", "symptom"),
     [
@@ -53,6 +57,7 @@ def test_a_seed_repeats_exactly():
             lambda self, peer, reason, now: None,
             "still holds|still counts|have not ended",
         ),
+        (Admission, "settled", forget_a_newer_hold, "is asleep|have not ended|do not agree"),
         (Registry, "detach", lambda self, report: None, "the store is wrong"),
     ],
 )

@@ -9,6 +9,7 @@ from omni_loadbalancer.policies import POLICIES
 from omni_pipeline import Prompt, SamplingParams
 from omni_pipeline.errors import Aborted, StageFailed, TimedOut, Unavailable
 from omni_pipeline.route import route_to_every_output
+from omni_pipeline.settings import Sleep, Wishes
 from omni_pipeline.spec import Origin, Pipeline, StageSpec
 from tests.simulation.control import Coordinator, Store
 from tests.simulation.head import Head
@@ -103,7 +104,7 @@ class World:
         random, length = self.random, self.random.choice([0.5, 1.5, 3, 6, 12])
         replicas = [replica for replica in self.replicas.values() if replica.alive]
         victim = random.choice([*replicas, *replicas, *self.heads, *self.coordinators, self.store])
-        match random.choice(["kill", "kill", "freeze", "busy", "cut", "drain", "delay"]):
+        match random.choice(["kill", "kill", "freeze", "busy", "cut", "drain", "delay", "sleep"]):
             case "kill":
                 victim.kill()
             case "freeze":
@@ -118,8 +119,24 @@ class World:
             case "drain" if victim in replicas:
                 coordinator = random.choice(self.coordinators)
                 victim.do(victim.drain) if length < 3 else coordinator.do(coordinator.drain, victim.id)
+            case "sleep":
+                head, stage = random.choice(self.heads), random.choice(self.pipeline.stages).name
+                head.do(head.wish, stage, Sleep(random.choice(["keep", "keep", "abort"]), 1))
+                self.clock.at(self.clock.now + length, self._wake, stage)
             case _:
                 self.slow_until = self.clock.now + length / 4
+
+    def _wake(self, stage):
+        """Through any one head. Its wish is lost if that head dies first, so an operator looks again."""
+        copies = [head.scheduler.pools[stage].settings for head in self.heads]
+        copies += [
+            r.admission.standing.settings for r in self.replicas.values() if r.alive and r.stage.name == stage
+        ]
+        if any(Wishes(copy).holds for copy in copies):
+            head = self.random.choice(self.heads)
+            head.do(head.wish, stage, None)
+        if any(each.frozen for each in self.heads) or any(Wishes(copy).holds for copy in copies):
+            self.clock.at(self.clock.now + 3, self._wake, stage)
 
     def _replace_the_dead(self):
         for stage in self.pipeline.stages:
@@ -148,6 +165,12 @@ class World:
                 return "a head still counts work"
             if scheduler.held or scheduler.unreleased:
                 return "a head still holds memory"
+            if any(
+                m.standing.is_held or m.standing.settings != m.pool.settings
+                for pool in scheduler.pools.values()
+                for m in pool.up
+            ):
+                return "settings do not agree"
             if any(pool.queue for pool in scheduler.pools.values()):
                 return "a queue is not empty"
         if any(r.work or len(r.admission.peers) != len(self.heads) for r in replicas.values()):

@@ -11,6 +11,8 @@ _ARRAY = 1
 def _encode_other(value: object) -> object:
     if isinstance(value, np.generic):
         return value.item()
+    if isinstance(value, str):  # A subclass of it.
+        return str.__str__(value)
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         return msgspec.msgpack.Ext(
             _ARRAY, msgspec.msgpack.encode((value.dtype.str, value.shape, value.tobytes()))

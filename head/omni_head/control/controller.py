@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 Results = list[ReplicaResult]
 Wish = Pause | Sleep | Lora | None
 MAX_ARGUMENT_BYTES = 256 << 20
+_NOT_OPEN = (Link.NONE, Link.DIALING)
 _call_numbers = itertools.count()
 
 
@@ -57,7 +58,7 @@ async def carry_out(head: Head, order: orders.Order) -> Results:
             raise NotFound(unknown("adapter", order.name, known_loras(pools)), param="name")
         pools = [pool for pool in pools if order.name in pool.wishes.loras]
     arguments = _pack_arguments(order)
-    results = await asyncio.gather(*(_Errand(head, pool, order).run(arguments) for pool in pools))
+    results = await asyncio.gather(*(_Errand(head, pool, pools, order).run(arguments) for pool in pools))
     with suppress(TimeoutError):
         if not await asyncio.wait_for(head.publish(), order.timeout_s):
             log.warning("no coordinator has stored the settings yet; heads and replicas still keep them")
@@ -81,11 +82,12 @@ def _pack_arguments(order: orders.Order) -> bytes:
 class _Errand:
     """One order, in one stage."""
 
-    def __init__(self, head: Head, pool: StagePool, order: orders.Order) -> None:
-        self._head, self._pool, self._order = head, pool, order
+    def __init__(self, head: Head, pool: StagePool, all_pools: list[StagePool], order: orders.Order) -> None:
+        self._head, self._pool, self._all_pools, self._order = head, pool, all_pools, order
         self._deadline = asyncio.get_running_loop().time() + order.timeout_s
 
     async def run(self, arguments: bytes) -> Results:
+        await self._until(lambda: not any(m.is_being_met for m in self._pool.members.values()))
         order, sleep = self._order, self._pool.wishes.sleep
         refusals = {m: m.welcome.unsupported.get(order.method()) for m in self._members() if m.welcome}
         undoes = isinstance(order, orders.RemoveLora) or (isinstance(order, orders.WakeUp) and sleep)
@@ -113,22 +115,21 @@ class _Errand:
 
     async def _pause(self, order: orders.PauseGeneration) -> Results:
         if order.wait_for_inflight_requests and not self._pool.wishes.holds:
-            closing = self._change(PAUSE, Pause("wait"))
-
-            def is_overtaken() -> bool:
-                return self._pool.settings[PAUSE] != closing
-
-            if not await self._until(lambda: is_overtaken() or self._is_idle()):
+            self._change(PAUSE, Pause("wait"))
+            if not await self._until_it_stays(
+                lambda: not self._pool.wishes.pause or all(map(self._is_idle, self._all_pools))
+            ):
                 return self._from_all(Outcome("timeout", "it takes no new requests, but some still run"))
-            if is_overtaken() and not self._pool.wishes.pause:
+            if not self._pool.wishes.pause:
                 return self._from_all(Outcome("failed", "it was resumed meanwhile"))
         keeps = order.keep_requests or order.wait_for_inflight_requests
         return await self._set(PAUSE, Pause("keep" if keeps else "abort", order.clear_cache))
 
-    def _is_idle(self) -> bool:
-        pool = self._pool
+    def _is_idle(self, pool: StagePool) -> bool:
         return not any(member.load for member in pool.members.values()) and not any(
-            request.began_at <= (pool.paused_at or 0) and run.phase is not Phase.DONE
+            request.began_at <= (pool.paused_at or 0)
+            and run.phase is not Phase.DONE
+            and not pool.wishes.holds
             for request in self._head.scheduler.requests
             if (run := request.runs.get(pool.stage.name))
         )
@@ -136,7 +137,8 @@ class _Errand:
     async def _set_if_possible(self, name: str, wish: Wish, before: Wish) -> Results:
         """What every replica fails to do is not left for later ones to try."""
         results = await self._set(name, wish)
-        if all(result.status in ("failed", "unsupported") for result in results):
+        statuses = {result.status for result in results}
+        if statuses & {"failed", "unsupported"} and not statuses & {"ok", "timeout"}:
             await self._set(name, before)
         return results
 
@@ -148,8 +150,9 @@ class _Errand:
             has_obeyed = standing.is_settled and standing.settings.get(name, UNSET) >= setting
             return standing.outcomes.get(name) if has_obeyed else None
 
+        absent = self._out_of_reach(Outcome("pending", "it is down, and will do this before it serves"))
         nobody = Outcome("pending", "no replica is up; each will do this before it serves")
-        return await self._gather(self._members(), outcome) or self._from_all(nobody)
+        return await self._gather(self._members(), outcome) + absent or self._from_all(nobody)
 
     def _change(self, name: str, wish: Wish) -> Setting:
         setting = settings.successor(self._pool.settings.get(name, UNSET), wish, time.time_ns())
@@ -165,7 +168,8 @@ class _Errand:
                 member.calls[call.id] = None
                 self._head.scheduler.fleet.send(member, call)
         try:
-            results = await self._gather(members, lambda member: member.calls[call.id])
+            absent = self._out_of_reach(Outcome("failed", "it is down"))
+            results = await self._gather(members, lambda member: member.calls[call.id]) + absent
             return results or self._from_all(Outcome("failed", "no replica is up"))
         finally:
             for member in members:
@@ -190,8 +194,23 @@ class _Errand:
                 await self._head.until(condition)
         return condition()
 
+    async def _until_it_stays(self, condition: Callable[[], bool]) -> bool:
+        """Other heads' work shows only in heartbeats, and not at all while it passes between stages."""
+        while await self._until(condition):
+            await asyncio.sleep(2 * self._head.scheduler.fleet.heartbeat_s)
+            if condition():
+                return True
+        return False
+
     def _members(self) -> list[Member]:
         return [member for member in self._pool.members.values() if member.link is Link.OPEN]
+
+    def _out_of_reach(self, outcome: Outcome) -> Results:
+        """For the replicas that are registered and may come back, so that none is left out in silence."""
+        members = self._pool.members.values()
+        return [
+            ReplicaResult.of(m, outcome) for m in members if m.is_listed and m.welcome and m.link in _NOT_OPEN
+        ]
 
     def _from_all(self, outcome: Outcome) -> Results:
         """One for each replica, or else one for the stage."""

@@ -80,3 +80,8 @@ class Member:
     def is_getting_ready(self) -> bool:
         """It loads its model, or perhaps an adapter."""
         return self.status == "starting" or (self.status == "up" and not self.standing.is_settled)
+
+    @property
+    def is_being_met(self) -> bool:
+        """It is up, and this head's first connection to it is on its way."""
+        return self.link is Link.DIALING and self.down_since is None

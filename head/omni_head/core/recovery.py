@@ -56,7 +56,7 @@ def prepare_rerun(run: Run, attempt: Attempt, cause: str) -> StageFailed | None:
     if not can_rerun(run, attempt):
         return StageFailed(
             f'stage "{run.name}" was cut off in the middle of its output ({cause}), '
-            'and cannot resume, because its recovery for this request is "restart"'
+            'and cannot resume, because for this request its recovery is "restart"'
         )
     if attempt.recovery == "restart":
         run.log, run.log_weight = [], 0

@@ -5,7 +5,7 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from omni_pipeline import Audio, Image, Message, Prompt, SamplingParams
+from omni_pipeline import Audio, Image, Message, Prompt, SamplingParams, audio
 
 Json = dict[str, Any]
 
@@ -53,10 +53,10 @@ def template_messages(messages: tuple[Message, ...]) -> list[Json]:
     return written
 
 
-def _message(message: Message, audio: Audio | None) -> Json:
+def _message(message: Message, sound: Audio | None) -> Json:
     content: str | list[Json] = message.content
-    if audio or message.attachments:
-        content = [_part(part) for part in (audio, *message.parts()) if part is not None]
+    if sound or message.attachments:
+        content = [_part(part) for part in (sound, *message.parts()) if part is not None]
     optional = {
         "name": message.name,
         "tool_call_id": message.tool_call_id,
@@ -74,7 +74,8 @@ def _part(part: str | Image | Audio) -> Json:
     if isinstance(part, Image):
         url = f"data:image/{part.format};base64,{base64.b64encode(part.data).decode()}"
         return {"type": "image_url", "image_url": {"url": url}}
+    file = audio.to_float_wav(part)  # Without soundfile, vLLM reads 16-bit samples 32,768 times too loud.
     return {
         "type": "input_audio",
-        "input_audio": {"data": base64.b64encode(part.to_wav()).decode(), "format": "wav"},
+        "input_audio": {"data": base64.b64encode(file).decode(), "format": "wav"},
     }

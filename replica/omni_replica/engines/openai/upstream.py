@@ -135,10 +135,10 @@ class Upstream(Stage):
         for url in (self._base.parent / "ready", self._base.parent / "health"):
             if self._health_url is None and (await self._get(url))[0] in (200, 500, 503):
                 self._health_url = url
-        await self.check_health()
         status, body = await self._get(self._base / "models")
         if status in (401, 403):
             raise PipelineError(f"{self._name} refuses this replica ({status}); check api_key_env")
+        await self.check_health()
         served = []
         with suppress(msgspec.DecodeError, LookupError, TypeError):
             served = [model["id"] for model in msgspec.json.decode(body)["data"]]

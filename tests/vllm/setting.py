@@ -1,0 +1,36 @@
+"""How vLLM is run here."""
+
+import psutil
+
+from tests.cluster import ROOT
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+START_S = 400
+ON_THE_CPU = {
+    "dtype": "float32",
+    "enforce_eager": True,
+    "kv_cache_memory_bytes": 256 << 20,
+    "max_model_len": 1024,
+}
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",  # Several engines share the cores.
+    "PYTHONPATH": str(ROOT),
+}
+
+
+def vllm(name="think", model=MODEL, engine_args=None, **keys):
+    return {
+        "name": name,
+        "engine": "vllm",
+        "model": str(model),
+        "engine_args": ON_THE_CPU | (engine_args or {}),
+    } | keys
+
+
+def family(pid):
+    return [child.pid for child in psutil.Process(pid).children(recursive=True)]
