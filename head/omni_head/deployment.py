@@ -40,7 +40,7 @@ class Deployment:
             await self.launcher.start()
 
     async def start_and_wait(self, timeout_s: float) -> None:
-        """Then waits until the head has all of them, or with no launcher, one of each stage that asks for any."""
+        """Then waits until the head has them all, or with no launcher, one of each stage that wants any."""
         await self.start_replicas()
         pools = self.head.scheduler.pools
 

@@ -46,7 +46,7 @@ class Planner:
         return read_conversation(messages, self.sample_rate)
 
     async def with_earlier_turns_heard(self, job: Job) -> Job:
-        """Has what was said in earlier turns transcribed, unless the job's first stage can take it as it is."""
+        """Has the audio of earlier turns transcribed, unless the first stage can take it as it is."""
         messages = job.prompt.messages
         if not any(each.audio for message in messages for each in message.attachments):
             return job
@@ -84,6 +84,8 @@ def params_for(steps: Route, target: Modality, params: SamplingParams) -> StageP
     """Gives a caller's parameters to each stage that turns text into `target`, or else to the first."""
     if params == NO_PARAMS:
         return {}
+    if len(steps) == 1 and not steps[0].stage.fixed_sampling_params:
+        return {steps[0].stage.name: params}
     stages = [step.stage for step in steps if step.stage.converts("text", target)] or [steps[0].stage]
     if given := {stage.name: params for stage in stages if not stage.fixed_sampling_params}:
         return given
@@ -97,7 +99,7 @@ def refuse_if_fixed(params: SamplingParams) -> None:
 
 
 def choices(job: Job, count: int) -> list[Job]:
-    """Each choice is a request of its own, so it needs nothing of an engine, and fails over like any other."""
+    """Each choice is a request of its own, so any engine can give several, and they fail over."""
     return [_reseeded(job, index) for index in range(count)] if count > 1 else [job]
 
 

@@ -155,9 +155,9 @@ class Chunk(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc
         return cls(*fields)
 
     def __bool__(self) -> bool:
-        return bool(self.text) or any(
-            field.pcm if isinstance(field, Audio) else field for field in msgspec.structs.astuple(self)
-        )
+        if self.text or (self.audio and self.audio.pcm):
+            return True
+        return any(msgspec.structs.astuple(msgspec.structs.replace(self, audio=None)))
 
 
 _EMPTY_FIELDS = msgspec.structs.astuple(Chunk())

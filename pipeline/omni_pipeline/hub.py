@@ -1,4 +1,4 @@
-"""Where a model that is not a folder comes from: Hugging Face, or ModelScope if VLLM_USE_MODELSCOPE is set."""
+"""Where a model comes from: a folder, Hugging Face, or ModelScope if VLLM_USE_MODELSCOPE is set."""
 
 import os
 from pathlib import Path

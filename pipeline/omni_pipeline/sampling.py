@@ -89,6 +89,9 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
         """The fields that are set."""
         return {name: value for name, value in msgspec.structs.asdict(self).items() if value is not None}
 
+    def given_names(self) -> tuple[str, ...]:
+        return tuple(msgspec.to_builtins(self))
+
     def over(self, defaults: SamplingParams) -> SamplingParams:
         return self if defaults == NO_PARAMS else msgspec.structs.replace(defaults, **self.given())
 

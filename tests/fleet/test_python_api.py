@@ -299,6 +299,6 @@ async def test_a_start_that_fails_says_why(cluster):
 
 
 def test_a_script_that_never_closes_exits_cleanly():
-    script = "from omni_head import Omni; omni = Omni('synthetic'); print(omni.generate('x', use_tqdm=False)[0].text)"
+    script = "from omni_head import *; o = Omni('synthetic'); print(o.generate('x', use_tqdm=False)[0].text)"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
     assert (result.returncode, result.stdout, result.stderr) == (0, counting(16) + "\n", "")

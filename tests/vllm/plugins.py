@@ -15,7 +15,7 @@ class Extension:
 
 
 class TicketConnector(ExampleConnector):
-    """vLLM's file connector, made to work like a real one: the cache can be read only with prefill's ticket."""
+    """vLLM's file connector, but like a real one, it gives the cache only for prefill's ticket."""
 
     def request_finished(self, request, block_ids):
         record = {

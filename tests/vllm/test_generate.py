@@ -148,8 +148,9 @@ def test_each_sampling_parameter_has_its_effect(head, reference):
     assert words[1] not in text(head, extra_body={"bad_words": [words[1]]}).split()
     for narrowing in ({"top_k": 1}, {"min_p": 1}, {"top_p": 1e-6}):
         assert text(head, temperature=2, extra_body=narrowing) == plain
-    for penalty in ({"presence_penalty": -2}, {"frequency_penalty": -2}, {"repetition_penalty": 2}):
-        assert text(head, extra_body=penalty) != plain
+    for name, least in (("presence_penalty", -2), ("frequency_penalty", -2), ("repetition_penalty", 0.5)):
+        repetitive, varied = (text(head, max_tokens=40, extra_body={name: value}) for value in (least, 2))
+        assert len(set(repetitive.split())) < len(set(varied.split()))
     eager_to_end = {"logit_bias": {tokenizer.eos_token_id: 100}}
     for extra, tokens in (({}, 1), ({"min_tokens": 4}, 5), ({"ignore_eos": True}, 12)):
         assert chat(head, **eager_to_end, extra_body=extra).usage.completion_tokens == tokens
@@ -171,8 +172,12 @@ def test_a_tool_is_called_and_its_result_can_be_sent_back(head):
         (call,) = choice.message.tool_calls
         assert (call.function.name, set(json.loads(call.function.arguments))) == ("weather", {"city", "hot"})
         assert choice.finish_reason == reason
-    result = {"role": "tool", "tool_call_id": call.id, "content": "It rains."}
-    assert text(head, messages=[*QUESTION, choice.message, result], tools=WEATHER)
+    result = {"role": "tool", "tool_call_id": call.id}
+    short, long = (
+        chat(head, [*QUESTION, choice.message, result | {"content": said}], tools=WEATHER, max_tokens=1)
+        for said in ("Rain", "Rain and wind")
+    )
+    assert long.usage.prompt_tokens == short.usage.prompt_tokens + 2
 
 
 def test_a_call_that_the_model_writes_by_itself_is_parsed_as_it_streams(head):

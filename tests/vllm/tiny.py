@@ -17,7 +17,8 @@ TEXT = {
 }
 TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: "
-    "{% for part in message.content %}{{ part.text if part.type == 'text' else 'MEDIUM' }}{% endfor %}{{ '\\n' }}"
+    "{% for part in message.content %}"
+    "{{ part.text if part.type == 'text' else 'MEDIUM' }}{% endfor %}{{ '\\n' }}"
     "{% endfor %}assistant:"
 )
 
@@ -33,7 +34,7 @@ def save(folder, model_class, config, processor):
     torch.manual_seed(0)
     model = model_class(config).eval()
     model.save_pretrained(folder)
-    # transformers writes one level more than the published Qwen2-Audio has, which is the layout that vLLM reads.
+    # For Qwen2-Audio, transformers writes one level more than the published layout, which vLLM reads.
     weights = load_file(folder / "model.safetensors")
     weights = {name.replace(".model.model.", ".model."): tensor for name, tensor in weights.items()}
     save_file(weights, folder / "model.safetensors", {"format": "pt"})

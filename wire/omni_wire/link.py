@@ -15,6 +15,7 @@ MAX_QUEUED_FRAMES = 65_536
 _FRAMES_PER_TURN = 256
 _ZMTP_FIRST_BYTE = b"\xff"
 _EVENTS, _POLLIN, _NOBLOCK, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK), int(zmq.SNDMORE)
+_HAS_MORE = int(zmq.RCVMORE)
 
 
 def new_context() -> zmq.Context[zmq.Socket[bytes]]:
@@ -168,5 +169,7 @@ class Listener:
         self._frames.close(linger_ms=1000)
 
     def _read_one(self) -> None:
-        peer, *parts = self._socket.recv_multipart(_NOBLOCK)
-        self._on_frame(peer, b"".join(parts))
+        peer, data = self._socket.recv(_NOBLOCK), self._socket.recv(_NOBLOCK)
+        while self._socket.get(_HAS_MORE):  # No head sends such parts, so the codec will drop the frame.
+            data = self._socket.recv(_NOBLOCK)[:0]
+        self._on_frame(peer, data)

@@ -1,4 +1,4 @@
-"""Sees a Python caller's requests through a head. Unless it says otherwise, a method runs on the head's loop."""
+"""Sees a Python caller's requests through a head. Methods run on the head's loop, unless they say not."""
 
 import asyncio
 import itertools

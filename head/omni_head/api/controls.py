@@ -41,7 +41,7 @@ class Controls(ABC, Generic[R]):
         keep_requests: bool = False,
         **scope: Unpack[Scope],
     ) -> R:
-        """Holds new requests. Running ones are aborted, unless they are waited for, or kept to resume later."""
+        """Holds new requests. Running ones are aborted, unless they are waited for or kept."""
         fields = {"wait_for_inflight_requests": wait_for_inflight_requests, "clear_cache": clear_cache}
         return self._give(orders.PauseGeneration, scope, keep_requests=keep_requests, **fields)
 

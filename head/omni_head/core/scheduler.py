@@ -184,7 +184,7 @@ class Scheduler:
     def _start(self, run: Run, member: Member, now: float) -> None:
         assert member.welcome is not None
         request, inputs, welcome = run.request, run.step.inputs, member.welcome
-        asked = tuple(request.job.params[run.name].given()) if run.name in request.job.params else ()
+        asked = request.job.params[run.name].given_names() if run.name in request.job.params else ()
         if error := checks.unhonoured_parameter(run, asked):
             run.phase = Phase.PENDING
             self._end(request, error)

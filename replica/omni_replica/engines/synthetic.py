@@ -42,25 +42,28 @@ class Synthetic(Stage):
     async def run(self, request: Request) -> AsyncIterator[Chunk]:
         if self._fail_on or self._crash_on or self._hang_on:
             await self._misbehave(request)
-        payload = () if request.committed else self._payload
-        async for chunk in self._pass_on(request) if request.sources else self._count(request):
-            if self._token_s:
-                await asyncio.sleep(self._token_s)
-            if payload:
-                chunk, payload = Chunk(chunk.text, chunk.token_ids, chunk.audio, payload), ()
-            yield chunk
+        payload = self._payload if self._payload and not request.committed else ()
+        if request.sources:
+            async for chunk in self._pass_on(request):
+                if self._token_s:
+                    await asyncio.sleep(self._token_s)
+                yield Chunk(chunk.text, chunk.token_ids, chunk.audio, payload)
+                payload = ()
+            return
 
-    async def _count(self, request: Request) -> AsyncIterator[Chunk]:
-        request.prompt_tokens = len(request.prompt.token_ids or request.text.split())
+        request.prompt_tokens = len(request.prompt.token_ids or request.prompt.latest_text.split())
         count, done = request.params.max_tokens or DEFAULT_MAX_TOKENS, len(request.committed.token_ids)
         stops = request.params.stop_strings
         stop = StopFilter(stops)
         for token in range(0 if stops else done, count):  # What the filter holds back follows from the start.
-            text = stop.push(f"{token} ")
-            if token == count - 1:
-                text += stop.finish()
+            text = f"{token} "
+            if stops:
+                text = stop.push(text) + (stop.finish() if token == count - 1 else "")
             if token >= done:
-                yield Chunk(text, (token,))
+                if self._token_s:
+                    await asyncio.sleep(self._token_s)
+                yield Chunk(text, (token,), None, payload)
+                payload = ()
             if stop.stopped:
                 return
         request.finish_reason = "length"

@@ -40,7 +40,7 @@ def describe_model(loaded: Any, model: str, context: int, **hub_args: Any) -> di
 
 
 def loaded_revision(model: str, revision: str | None) -> str | None:
-    """The commit that a Hugging Face model was loaded from. Others have only the revision that was asked for."""
+    """The commit that a Hugging Face model was loaded from. Others have only `revision`."""
     from huggingface_hub import try_to_load_from_cache
 
     if Path(model).exists() or hub.uses_modelscope():

@@ -220,7 +220,7 @@ class Generate(VllmStage):
 
 
 def _has_no_history(sampling: Any) -> bool:
-    """These depend on which tokens were generated, and to a rerun the committed ones are part of the prompt."""
+    """These depend on which tokens were generated, and a rerun has those in its prompt."""
     return not (
         sampling.structured_outputs
         or sampling.presence_penalty

@@ -48,7 +48,7 @@ def start_engine(arguments: dict[str, Any]) -> Any:
 
 
 def end_with_parent() -> None:
-    """A vLLM plug-in. vLLM's processes would otherwise outlive a replica that is killed, and keep its GPUs."""
+    """A vLLM plug-in. Its processes would otherwise outlive a killed replica, and keep its GPUs."""
     parent = multiprocessing.parent_process()
     if parent is None or _IN_A_REPLICA not in os.environ:
         return
