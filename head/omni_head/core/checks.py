@@ -24,7 +24,9 @@ def unhonoured_parameter(run: Run, asked: tuple[str, ...]) -> InvalidRequest | N
         if asks_for_nothing(name, getattr(run.params, name)):
             continue
         given = [
-            request.runs[stage] for stage, params in request.job.params.items() if name in params.given_names()
+            request.runs[stage]
+            for stage, params in request.job.params.items()
+            if name in params.given_names()
         ]
         if not any(other.pool.honours is None or name in other.pool.honours for other in given):
             return InvalidRequest(f'stage "{run.name}" does not honour "{name}"', param=name)
