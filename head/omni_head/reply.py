@@ -49,10 +49,12 @@ class Reply:
 
     def is_whole(self) -> bool:
         """Raises the error, if there is one."""
+        is_whole = True
         for request in self.requests:
             if request.error:
                 raise request.error
-        return self.has_ended
+            is_whole &= request.has_ended
+        return is_whole
 
     def take(self) -> list[Delivery]:
         return [delivery for request in self.requests for delivery in self._head.take(request)]

@@ -4,7 +4,7 @@ import pkgutil
 from collections.abc import Sequence
 from random import Random
 
-from omni_loadbalancer.balancer import LoadBalancer, R, ReplicaView, RequestView
+from omni_loadbalancer.balancer import LoadBalancer, R, RequestView
 from omni_pipeline.errors import PipelineError, unknown
 
 
@@ -41,11 +41,8 @@ class TwoChoices(LoadBalancer):
             return replicas[0]
         first = int(self.random.random() * count)
         second = (first + 1 + int(self.random.random() * (count - 1))) % count
-        return min(replicas[first], replicas[second], key=_fullness)
-
-
-def _fullness(replica: ReplicaView) -> float:
-    return replica.load / replica.capacity
+        one, other = replicas[first], replicas[second]
+        return one if one.load * other.capacity <= other.load * one.capacity else other
 
 
 DEFAULT_POLICY = "two-choices"

@@ -60,6 +60,8 @@ class Member:
     """The runs here that have strikes."""
     others: Others = field(default_factory=Others)
     capacity: int = 0
+    takes_work: bool = False
+    """Whenever it has a free slot. Its pool keeps this up to date."""
     served: int = 0
     breaker: Breaker = field(default_factory=Breaker)
     dropped_frames: Counter[str] = field(default_factory=Counter)

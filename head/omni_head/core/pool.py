@@ -70,8 +70,11 @@ class StagePool:
         else:
             self._tripped.discard(member)
 
-        is_held = member.is_quiet or member.standing.is_held or self.wishes.holds
-        is_free = is_up and not is_held and member.load < member.capacity
+        member.takes_work = is_up and not (member.is_quiet or member.standing.is_held or self.wishes.holds)
+        self.load_changed(member)
+
+    def load_changed(self, member: Member) -> None:
+        is_free = member.takes_work and member.load < member.capacity
         if is_free and member not in self._free_index:
             self._free_index[member] = len(self._free)
             self._free.append(member)

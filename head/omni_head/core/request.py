@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from enum import Enum
 from typing import TYPE_CHECKING
 
@@ -47,8 +46,7 @@ class Phase(Enum):
     DONE = "done"
 
 
-@dataclass(eq=False, slots=True)
-class Attempt:
+class Attempt(msgspec.Struct, eq=False):
     """One try at a run, on one replica. It is never revived."""
 
     id: int
@@ -64,31 +62,31 @@ class Attempt:
     """When it passed the furthest point of the attempts that were lost."""
 
 
-@dataclass(eq=False, slots=True)
-class StreamedPrompt:
+class StreamedPrompt(msgspec.Struct, eq=False):
     """To the stages that read it, it is the output of one more stage."""
 
     request: Request
     name: str = CALLER
     phase: Phase = Phase.RUNNING
-    log: list[Chunk] = field(default_factory=list)
+    log: list[Chunk] = []
     was_read: bool = False
 
 
-@dataclass(eq=False, slots=True)
-class Run:
+class Run(msgspec.Struct, eq=False):
     """One request in one stage. It outlives its attempts."""
 
     request: Request
     step: Step
     pool: StagePool
     params: SamplingParams
+    name: str
+    """The stage's."""
     phase: Phase = Phase.PENDING
     attempt: Attempt | None = None
     attempts: int = 0
     done: Done | None = None
 
-    log: list[Chunk] = field(default_factory=list)
+    log: list[Chunk] = []
     """All committed output. It is kept to the request's end, since any reader may have to run again."""
     log_weight: int = 0
     taken: int = 0
@@ -114,25 +112,20 @@ class Run:
     last_replica: str | None = None
 
     @property
-    def name(self) -> str:
-        return self.step.stage.name
-
-    @property
     def rank(self) -> tuple[int, int]:
         return -self.request.job.priority, self.request.number
 
 
-@dataclass(eq=False, slots=True)
-class Request:
+class Request(msgspec.Struct, eq=False):
     job: Job
     number: int
     seed: int
     admitted_at: float
     deadline: float
-    runs: dict[str, Run] = field(default_factory=dict)
+    runs: dict[str, Run] = {}
     family: dict[str, Member] | None = None
     """Shared with its parent and companions: the replica that they use in each stage."""
-    placed: dict[str, Member] = field(default_factory=dict)
+    placed: dict[str, Member] = {}
     streamed: StreamedPrompt | None = None
     began_at: float = float("inf")
 
@@ -162,6 +155,13 @@ class Request:
 
     def source(self, name: str) -> Run | StreamedPrompt:
         return self.streamed if name == CALLER and self.streamed else self.runs[name]
+
+    @property
+    def has_all_output(self) -> bool:
+        for run in self.runs.values():  # noqa: SIM110 (a generator takes several times as long)
+            if run.step.output and run.phase is not Phase.DONE:
+                return False
+        return True
 
     @property
     def finish_reason(self) -> FinishReason:

@@ -54,8 +54,10 @@ class Scheduler:
 
     def submit_together(self, jobs: Sequence[Job], now: float, as_companions: bool) -> list[Request]:
         """They are admitted or refused as one, so that a large group is not refused for its own size."""
-        first = self.submit(jobs[0], now)
-        return [first, *(self._admit(job, now, first if as_companions else None) for job in jobs[1:])]
+        requests = [self.submit(jobs[0], now)]
+        for job in jobs[1:]:
+            requests.append(self._admit(job, now, requests[0] if as_companions else None))
+        return requests
 
     def feed(self, request: Request, piece: Chunk | None, now: float) -> None:
         """The next piece of a streamed prompt, or None for its end."""
@@ -84,7 +86,8 @@ class Scheduler:
                 raise Overloaded(f'the queue of stage "{step.stage.name}" is full (max_queue)')
 
     def _admit(self, job: Job, now: float, parent: Request | None) -> Request:
-        deadline = now + min(job.timeout_s or float("inf"), self._pipeline.request_timeout_s)
+        limit_s = self._pipeline.request_timeout_s
+        deadline = now + (min(job.timeout_s, limit_s) if job.timeout_s else limit_s)
         request = Request(job, next(self._numbers), self._random.getrandbits(62), now, deadline)
         if parent is not None:
             request.family = parent.family = parent.placed if parent.family is None else parent.family
@@ -94,7 +97,7 @@ class Scheduler:
         for step in job.route:
             stage = step.stage
             params = job.params.get(stage.name, NO_PARAMS).over(stage.default_sampling_params)
-            run = request.runs[stage.name] = Run(request, step, self.pools[stage.name], params)
+            run = request.runs[stage.name] = Run(request, step, self.pools[stage.name], params, stage.name)
             if not step.inputs:
                 self._enqueue(run, now)
             elif CALLER in step.inputs:
@@ -201,7 +204,7 @@ class Scheduler:
             member.suspects[run] = None
         if member.breaker.is_tripped:
             member.breaker.probed(now)
-        run.pool.refresh(member)
+        run.pool.load_changed(member)
         self.fleet.send(member, submit_for(run, attempt, asked))
         for source in inputs:
             self._feed(attempt, request.source(source), now)
@@ -283,7 +286,7 @@ class Scheduler:
         run.phase, run.done, run.done_at = Phase.DONE, done, now
         if error := checks.wrong_kind_of_output(run):
             self._end(run.request, error)
-        elif all(other.phase is Phase.DONE for other in run.request.runs.values() if other.step.output):
+        elif run.request.has_all_output:
             self._end(run.request, None)
         else:
             if run.step.output and run.request.job.stream:
@@ -324,6 +327,7 @@ class Scheduler:
     def _on_stall(self, run: Run, now: float) -> None:
         assert run.attempt is not None
         run.attempt.member.breaker.failed(now)
+        run.pool.refresh(run.attempt.member)
         attempt = self._abort(run)
         cause = f"no output for {run.step.stage.stall_timeout_s:g} s (stall_timeout_s)"
         if recovery.strike(run, now):
@@ -421,7 +425,7 @@ class Scheduler:
         assert attempt is not None
         del attempt.member.runs[attempt.id]
         attempt.member.suspects.pop(run, None)
-        run.pool.refresh(attempt.member)
+        run.pool.load_changed(attempt.member)
         return attempt
 
     def _end(self, request: Request, error: OmniError | None) -> None:

@@ -19,7 +19,7 @@ _CONTENT_TYPES = {"mp3": "audio/mpeg", "opus": "audio/ogg"}
 
 
 async def speech(exchange: Exchange) -> web.StreamResponse:
-    body = _SPEECH.from_json(await exchange.http.read())
+    body = _SPEECH.from_json(await exchange.read())
     exchange.check_model(body.model)
     route, format = exchange.planner.speech_route(), body.response_format
     asked = SamplingParams(voice=body.voice, speed=None if body.speed == 1 else body.speed)

@@ -20,7 +20,7 @@ _PARSER = Parser(ChatBody)
 
 
 async def chat(exchange: Exchange) -> web.StreamResponse:
-    body, planner = _PARSER.from_json(await exchange.http.read()), exchange.planner
+    body, planner = _PARSER.from_json(await exchange.read()), exchange.planner
     exchange.check_model(body.model)
     wanted = body.modalities or ("text",)
     prompt = await planner.conversation(body.messages)

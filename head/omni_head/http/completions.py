@@ -17,7 +17,7 @@ _PARSER = Parser(CompletionBody)
 
 
 async def complete(exchange: Exchange) -> web.StreamResponse:
-    body = _PARSER.from_json(await exchange.http.read())
+    body = _PARSER.from_json(await exchange.read())
     exchange.check_model(body.model)
     route = exchange.planner.route_through("text", ("text",))
     params = params_for(route, "text", body.sampling_params(logprobs=body.logprobs))

@@ -22,7 +22,7 @@ async def order(exchange: Exchange, method: str) -> web.Response:
     fields: dict[str, Any] = {key: exchange.http.query[key] for key in exchange.http.query}
     if "stages" in fields:
         fields["stages"] = _named_stages(exchange)
-    fields |= read_object(await exchange.http.read() or b"{}")
+    fields |= read_object(await exchange.read() or b"{}")
     results = await carry_out(exchange.head, convert(fields, ORDERS[method], strict=False))
     content = _encode({"ok": have_succeeded(results), "results": results})
     return web.Response(body=content, content_type="application/json")

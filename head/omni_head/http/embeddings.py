@@ -14,7 +14,7 @@ _PARSER = Parser(EmbeddingBody)
 
 
 async def embed(exchange: Exchange) -> web.Response:
-    body = _PARSER.from_json(await exchange.http.read())
+    body = _PARSER.from_json(await exchange.read())
     exchange.check_model(body.model)
     prompts = read_prompts(body.input, "input")
     if not all(prompt.text or prompt.token_ids for prompt in prompts):

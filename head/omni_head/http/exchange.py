@@ -42,6 +42,15 @@ class Exchange:
         """The pipeline, and then each LoRA adapter."""
         return [self.head.pipeline.name, *known_loras(pools_of(self.head, None))]
 
+    async def read(self) -> bytes:
+        """A small body has come with its headers, and needs none of the work of reading a stream."""
+        content = self.http.content
+        return (
+            content.read_nowait()
+            if content.is_eof() and content.total_bytes < 1 << 16
+            else await self.http.read()
+        )
+
     def check_model(self, model: str) -> None:
         if model != self.head.pipeline.name and model not in self.models:
             raise NotFound(unknown("model", model, self.models), param="model")

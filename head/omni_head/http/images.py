@@ -14,7 +14,7 @@ _PARSER = Parser(ImageBody)
 
 
 async def generate(exchange: Exchange) -> web.Response:
-    body = _PARSER.from_json(await exchange.http.read())
+    body = _PARSER.from_json(await exchange.read())
     exchange.check_model(body.model)
     route = exchange.planner.route_through("text", ("image",))
     asked = SamplingParams(size=None if body.size == "auto" else body.size, seed=body.seed)
