@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from omni_head.batch.prompt_file import PromptFile
-from omni_pipeline import InvalidRequest
+from omni_pipeline import InvalidRequest, PipelineError
 from omni_pipeline.sources import SPOKEN_QUESTION
 from tests.cluster import counting, custom, synthetic, until
 
@@ -115,3 +115,10 @@ def test_a_line_that_cannot_be_read_says_why_and_spares_the_next(tmp_path, conte
     with pytest.raises(InvalidRequest, match=words):
         first.read()
     assert second.read() == {"prompt": "next"}
+
+
+@pytest.mark.parametrize(("content", "words"), [("\n \n", "no prompts"), ('[\n  "a"\n]', "a JSON array")])
+def test_a_file_that_is_wrong_as_a_whole_is_refused(tmp_path, content, words):
+    (tmp_path / "p.json").write_text(content)
+    with pytest.raises(PipelineError, match=words):
+        PromptFile(tmp_path / "p.json")

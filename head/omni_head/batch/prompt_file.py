@@ -52,9 +52,12 @@ class PromptFile:
         with path.open("rb") as file:
             self._encoding = _encoding_of(file.read(4))
         self._is_json = True
-        first = next(iter(self), None)
-        begins_so = first is not None and first.text.startswith("{") and path.suffix.lower() != ".txt"
+        if (first := next(iter(self), None)) is None:
+            raise PipelineError(f"{path}: it has no prompts")
+        begins_so = first.text.startswith("{") and path.suffix.lower() != ".txt"
         self._is_json = begins_so or path.suffix.lower() in _JSON_SUFFIXES
+        if self._is_json and first.text.startswith("["):
+            raise PipelineError(f"{path}: a JSON array, not JSON Lines; convert it with: jq -c '.[]'")
 
     def __iter__(self) -> Iterator[Line]:
         """Leaves blank lines out."""
