@@ -123,10 +123,14 @@ class Controllable(Stage):
 
     recovery = "continue"
     honours = ("max_tokens", "lora")
-    exposes = ("history", "take")
+    exposes = ("history", "take", "spoil")
 
     def __init__(self, lora_s: float = 0):
         self.told, self.loras, self.lora_s, self.is_asleep = [], {}, lora_s, False
+        self.broken = None
+
+    def spoil(self, method):
+        self.broken = method
 
     async def run(self, request):
         mark = self.loras[request.params.lora] if request.params.lora else ""
@@ -137,10 +141,12 @@ class Controllable(Stage):
 
     def sleep(self, level):
         self.is_asleep = True
+        assert self.broken != "sleep"
         self.told.append(f"sleep {level}")
 
     async def wake_up(self, tags):
         await asyncio.sleep(0.1)
+        assert self.broken != "wake_up"
         self.is_asleep = tags == ["weights"]
         self.told.append(f"wake {tags}")
 
@@ -163,6 +169,8 @@ class Controllable(Stage):
 
     async def take(self, seconds, then=None):
         await asyncio.sleep(seconds)
+        if then == "cancel":
+            raise asyncio.CancelledError
         return os._exit(1) if then == "exit" else then
 
 

@@ -25,6 +25,7 @@ class Head:
         self.pipeline = pipeline
         self.scheduler = Scheduler(pipeline, Random())
         self.is_draining = False
+        self._has_stopped = False
         self._coordinators = coordinators
         self._loop = asyncio.get_running_loop()
         self._context = new_context()
@@ -77,6 +78,8 @@ class Head:
     async def until(self, condition: Callable[[], bool]) -> None:
         """Returns when `condition`, a question about the scheduler, holds. It is asked after each change."""
         while not condition():
+            if self._has_stopped:
+                raise Unavailable("this head has shut down")
             met = self._loop.create_future()
             self._conditions[met] = condition
             try:
@@ -118,7 +121,7 @@ class Head:
         try:
             yield self
         finally:
-            self.is_draining = True
+            self.is_draining = self._has_stopped = True
             self.fail_requests()
             self._timer.cancel()
             for task in (tasks := [watching, *self._knocks.values(), *filter(None, [self._publishing])]):
@@ -177,7 +180,7 @@ class Head:
             if (waiter := self._waiters.pop(request, None)) and not waiter.done():
                 waiter.set_result(None)
         for met, condition in self._conditions.items():
-            if not met.done() and condition():
+            if not met.done() and (self._has_stopped or condition()):
                 met.set_result(None)
 
     async def _knock(self, replica_id: str, address: str) -> None:

@@ -5,7 +5,7 @@ Frames, the runner's reports and the time go in. Frames and orders for the runne
 
 import logging
 from collections import Counter
-from collections.abc import Mapping, Set
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -138,11 +138,13 @@ class Admission:
         if for_good:
             self.phase, self.has_failed = "drained", True
 
-    def settled(self, settings: Settings, is_asleep: bool, loras: Set[str], outcomes: Outcomes) -> None:
+    def settled(
+        self, settings: Settings, is_asleep: bool, loras: Mapping[str, str], outcomes: Outcomes
+    ) -> None:
         """The stage has done what it can about `settings`, which may since have changed."""
         known = self.standing.settings
         is_held = is_asleep or Wishes(known).holds
-        self._stand(wire.Standing(known, settings == known, is_held, frozenset(loras), dict(outcomes)))
+        self._stand(wire.Standing(known, settings == known, is_held, dict(loras), dict(outcomes)))
 
     def answer(self, peer: Peer, call: wire.Call, outcome: wire.Outcome) -> None:
         if self.peers.get(peer.name) is peer:

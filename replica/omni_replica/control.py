@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from omni_pipeline import OmniError
+from omni_pipeline import EngineDead, OmniError
 from omni_pipeline.errors import unknown
 from omni_pipeline.settings import LORA, PAUSE, SLEEP, SLEEP_TAGS, UNSET, Setting, Settings, Sleep, Wishes
 from omni_replica.admission import Admission, Peer
@@ -49,7 +49,8 @@ class Control:
         self._unsupported = unsupported_controls(stage)
         self._obeyed: dict[str, Setting] = {}
         self._outcomes: dict[str, Outcome] = {}
-        self._loras: set[str] = set()
+        self._loras: dict[str, str] = {}
+        self._failure: EngineDead | None = None
         self._sleep: Sleep | None = None
         self._news = asyncio.Event()
         self._calls: set[asyncio.Task[None]] = set()
@@ -67,8 +68,9 @@ class Control:
                     peer, call, Outcome("failed", f"{MAX_CALLS} calls are already running")
                 )
 
-    async def keep_settled(self) -> None:
-        while True:
+    async def keep_settled(self) -> EngineDead:
+        """Returns only when the stage is stuck between sleeping and waking, and so of no more use."""
+        while self._failure is None:
             await self._news.wait()
             self._news.clear()
             settings = self._admission.standing.settings
@@ -78,6 +80,7 @@ class Control:
             await self._settle(settings, wishes)
             self._admission.settled(settings, self._sleep is not None, self._loras, self._outcomes)
             self._flush()
+        return self._failure
 
     async def _settle(self, settings: Settings, wishes: Wishes) -> None:
         """Adapters and caches can be touched only while the stage is awake."""
@@ -111,24 +114,27 @@ class Control:
         outcome = await self._try("wake_up", tags if wanted or sleep.awake else None)
         if outcome.status == "ok":
             self._sleep = wanted
+        else:
+            self._failure = EngineDead(f"it could not wake up: {outcome.message}")
         return outcome
 
     async def _fall_asleep(self, wanted: Sleep) -> Outcome:
         outcome = await self._try("sleep", wanted.level)
-        if outcome.status != "ok":
+        if outcome.status == "unsupported":
             return outcome
         self._sleep = Sleep(wanted.running, wanted.level)
+        if outcome.status != "ok":
+            await self._wake(None)  # It may have got halfway.
+            return outcome
         return await self._wake(wanted) if wanted.awake else outcome
 
     async def _set_lora(self, name: str, wishes: Wishes) -> Outcome:
-        outcome = _OK
-        if name in self._loras:
-            self._loras.remove(name)
-            outcome = await self._try("remove_lora", name)
-        if lora := wishes.loras.get(name):
-            outcome = await self._try("add_lora", name, lora.path)
-            if outcome.status == "ok":
-                self._loras.add(name)
+        """An adapter stays in use until the one that replaces it has loaded."""
+        if (lora := wishes.loras.get(name)) is None:
+            return await self._try("remove_lora", name) if self._loras.pop(name, None) else _OK
+        outcome = await self._try("add_lora", name, lora.path)
+        if outcome.status == "ok":
+            self._loras[name] = lora.path
         return outcome
 
     async def _clear_caches(self) -> Outcome:

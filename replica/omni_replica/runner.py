@@ -99,6 +99,10 @@ class Runner:
             return await call(getattr(self._stage, method), *args)
         except (SystemExit, KeyboardInterrupt) as error:  # It would end the I/O loop.
             raise StageFailed(explain(error)) from None
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise StageFailed(f"something that {method} waited for was cancelled") from None
 
     def _obey(self, orders: list[Order]) -> None:
         for slot, order in orders:

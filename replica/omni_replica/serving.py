@@ -42,7 +42,7 @@ class Serving:
         self._tasks: list[asyncio.Task[None]] = []
 
     def start(self) -> None:
-        self._tasks.append(asyncio.create_task(self._control.keep_settled()))
+        self._tasks.append(asyncio.create_task(self._obey_settings()))
         if self._can_recover:
             self._tasks.append(asyncio.create_task(self._watch_health()))
 
@@ -94,6 +94,10 @@ class Serving:
     def _tick(self) -> None:
         self._timer = self._loop.call_later(self.admission.tick_interval, self._tick)
         self.admission.tick(self._loop.time())
+        self.flush()
+
+    async def _obey_settings(self) -> None:
+        self._fall_sick(await self._control.keep_settled())
         self.flush()
 
     async def _watch_health(self) -> None:

@@ -83,7 +83,7 @@ class Stage:
         raise NotImplementedError
 
     def add_lora(self, name: str, path: str) -> Any:
-        """Afterwards, requests may have this name in `params.lora`."""
+        """Afterwards, requests may have this name in `params.lora`. It replaces one of the same name."""
         raise NotImplementedError
 
     def remove_lora(self, name: str) -> Any:

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from omni_head import AsyncOmni
+from omni_head import AsyncOmni, LoRARequest
 from omni_pipeline import InvalidRequest, OmniError
 from tests.cluster import counting, custom, free_port, synthetic, until
 
@@ -109,6 +109,93 @@ async def test_an_adapter_that_no_replica_can_load_is_not_kept(head, omni):
     await omni.remove_lora("a")
     with pytest.raises(OmniError, match='unknown adapter "a"'):
         await omni.remove_lora("a")
+
+
+async def test_adding_an_adapter_again_costs_no_request(head, omni):
+    await omni.add_lora("a", "A")
+    streams = []
+    for _ in range(20):
+        streams.append(head.stream(2, model="a"))
+        await omni.add_lora("a", "A")
+    assert {await stream.whole() for stream in streams} == {"A0 A1 "}
+    await omni.remove_lora("a")
+
+
+async def test_a_name_stands_for_one_path(omni):
+    async def answer(path):
+        (output,) = [
+            each async for each in omni.generate("x", lora_request=LoRARequest("a", 1, path), final_only=True)
+        ]
+        return output.text
+
+    first, second = await asyncio.gather(answer("A"), answer("B"), return_exceptions=True)
+    assert (first, "is the one in A" in str(second)) == ("A0 A1 A2 ", True)
+    await omni.remove_lora("a")
+
+
+async def test_a_bad_adapter_that_was_added_during_sleep_spoils_no_good_one(head, omni):
+    await omni.add_lora("a", "A")
+    await omni.sleep()
+    for name in "ab":
+        await omni.add_lora(name, "broken")
+    await omni.wake_up()
+    assert await head.stream(2, model="a").whole() == "A0 A1 "
+    assert "not an adapter" in (await head.stream(2, model="b")).error["message"]
+    for name in "ab":
+        await omni.remove_lora(name)
+
+
+async def test_an_aborting_pause_also_ends_the_requests_that_were_kept(head, omni):
+    (kept,) = await head.flowing(1, 10_000)
+    await omni.pause_generation(keep_requests=True)
+    await omni.pause_generation()
+    assert "it was paused" in (await kept).error["message"]
+
+
+async def test_an_order_that_is_overtaken_says_so(omni):
+    await omni.sleep(stages="think")
+    woken, slept = await asyncio.gather(omni.wake_up(stages="think"), omni.sleep(2, stages="think"))
+    assert ({r.status for r in woken}, {r.status for r in slept}) == ({"failed"}, {"ok"})
+
+
+async def test_closing_ends_the_orders_in_flight(head, omni):
+    async with AsyncOmni(head.pipeline, coordinator=head.coordinator) as other:
+        assert {r.status for r in await other.collective_rpc("take", args=[0, "cancel"], stages=0)} == {
+            "failed"
+        }
+        order = asyncio.create_task(other.collective_rpc("take", args=[1000], stages=0, timeout=500))
+        await other.list_loras()
+    with pytest.raises(OmniError, match="shut down"):
+        await asyncio.wait_for(order, 60)
+
+
+async def test_a_failed_sleep_is_undone_and_a_failed_waking_ends_the_replica(cluster):
+    head = await cluster.by_hand(custom("Controllable", dispatch_timeout_s=0.5), each=1)
+    head.call("/admin/collective_rpc", {"method": "spoil", "args": ["sleep"]})
+    assert not head.call("/admin/sleep", {})[1]["ok"]
+    assert await head.stream(2).whole() == counting(2)
+
+    head.call("/admin/collective_rpc", {"method": "spoil", "args": [None]})
+    head.call("/admin/add_lora", {"name": "a", "path": "A"})
+    (kept,) = await head.flowing(1, 10_000, model="a")
+    head.call("/admin/pause_generation", {"keep_requests": True})
+    head.call("/admin/add_lora", {"name": "a", "path": "B"})
+    head.call("/admin/resume_generation", {})
+    assert ("the adapter from A" in (await kept).error["message"], "B" in kept.text) == (True, False)
+
+    head.call("/admin/collective_rpc", {"method": "spoil", "args": ["wake_up"]})
+    head.call("/admin/sleep", {})
+    assert not head.call("/admin/wake_up", {})[1]["ok"]
+    assert [await process.exit_status() for process in head.processes.values()] == [1]
+
+
+async def test_what_was_asked_of_an_empty_stage_is_withdrawn_if_its_engine_cannot_do_it(cluster):
+    head = await cluster.by_hand(synthetic(), each=0)
+    head.call("/admin/add_lora", {"name": "a", "path": "A"})
+    head.call("/admin/sleep", {})
+    cluster.replica(head.pipeline, head.coordinator)
+    assert await head.stream(2).whole() == counting(2)
+    assert (await head.stream(2, model="a")).status == 404
 
 
 async def test_calls_run_in_parallel_with_a_timeout_and_only_if_exposed(omni):

@@ -302,3 +302,38 @@ def test_a_script_that_never_closes_exits_cleanly():
     script = "from omni_head import *; o = Omni('synthetic'); print(o.generate('x', use_tqdm=False)[0].text)"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
     assert (result.returncode, result.stdout, result.stderr) == (0, counting(16) + "\n", "")
+
+
+async def test_each_choice_comes_whole_if_only_finals_are_asked_for(aomni):
+    params = SamplingParams(n=8, max_tokens=20)
+    outputs = [out async for out in aomni.generate("x", None, params, ["text"], final_only=True)]
+    assert sorted((out.index, out.text, out.finished) for out in outputs) == [
+        (index, counting(20), True) for index in range(8)
+    ]
+
+
+async def test_an_abort_counts_while_the_prompt_is_still_being_read(aomni):
+    async def pieces():
+        await aomni.abort("early")
+        yield "x"
+
+    outputs = [out async for out in aomni.generate(pieces(), "early", None, ["text"])]
+    assert outputs[-1].finish_reason == "abort"
+
+
+def test_a_forked_process_is_told_that_it_cannot_use_a_head(head):
+    script = f"""
+import os, sys
+from omni_head import Omni
+with Omni({str(head.pipeline)!r}, coordinator={head.coordinator!r}) as omni:
+    if os.fork() == 0:
+        try:
+            omni.generate("x")
+        except Exception as error:
+            print(error, flush=True)
+        os._exit(0)
+    os.wait()
+    print(omni.generate("x", output_modalities=["text"], use_tqdm=False)[0].text)
+"""
+    said = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60).stdout
+    assert ("spawn" in said, counting(16) in said) == (True, True)

@@ -82,7 +82,7 @@ class Replica(Process):
 
     def _settled(self, settings):
         self._is_settling, self.is_asleep = False, Wishes(settings).holds
-        self.admission.settled(settings, self.is_asleep, set(), {})
+        self.admission.settled(settings, self.is_asleep, {}, {})
 
     def _loaded(self):
         self._set_status(pb.STATUS_UP)

@@ -205,7 +205,8 @@ class Standing(_Message, frozen=True, tag=20):
     """It has done what it can about all of them, and `outcomes` are theirs."""
     is_held: bool = False
     """It takes no attempt."""
-    loras: frozenset[str] = frozenset()
+    loras: dict[str, str] = {}
+    """The path that each adapter was loaded from."""
     outcomes: dict[str, Outcome] = {}
 
 

@@ -1,5 +1,6 @@
 """From a Python caller's prompt to a job. All that can be wrong with it shows here, before anything runs."""
 
+import os
 import typing
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -147,9 +148,15 @@ def read_lora(given: Any) -> LoRARequest | None:
     if given is None or isinstance(given, str):
         return None if given is None else LoRARequest(given)
     try:
-        return LoRARequest(given.lora_name, given.lora_int_id, str(given.lora_path))
+        return LoRARequest(given.lora_name, given.lora_int_id, lora_location(given.lora_path))
     except AttributeError:
         raise InvalidRequest("lora_request: expected a name or a LoRARequest", param="lora_request") from None
+
+
+def lora_location(given: str | os.PathLike[str]) -> str:
+    """A folder's full path, since replicas may run elsewhere than the caller. Anything else is a hub id."""
+    where = os.fspath(given)
+    return str(Path(where).absolute()) if where and Path(where).exists() else where
 
 
 def _read_fields(given: object) -> _PromptFields:

@@ -65,14 +65,15 @@ class AsyncOmni(Lifetime, Controls[Coroutine[Any, Any, list[ReplicaResult]]]):
         )
         request_id = client.new_id() if request_id is None else request_id
         feeding = pieces = None
-        if isinstance(prompt, AsyncIterable):
-            if (opening := await anext(pieces := aiter(prompt), None)) is None:
-                raise InvalidRequest("prompt: the stream ended before its first piece", param="prompt")
-            ask, first = await _read(plan_streamed, client.planner, opening, request_id, options)
-        else:
-            ask = await _read(plan, client.planner, prompt, request_id, options)
-
-        answer = client.reserve(ask)
+        with client.expecting(request_id) as aborted:
+            if isinstance(prompt, AsyncIterable):
+                if (opening := await anext(pieces := aiter(prompt), None)) is None:
+                    raise InvalidRequest("prompt: the stream ended before its first piece", param="prompt")
+                ask, first = await _read(plan_streamed, client.planner, opening, request_id, options)
+            else:
+                ask = await _read(plan, client.planner, prompt, request_id, options)
+            answer = client.reserve(ask)
+        answer.is_aborted |= aborted.is_set()
         try:
             await self._run(answer.start())
             if pieces is not None:
@@ -139,10 +140,9 @@ class AsyncOmni(Lifetime, Controls[Coroutine[Any, Any, list[ReplicaResult]]]):
             async for piece in rest:
                 await self._run(answer.feed(await _read(read_piece, client.planner, piece, answer.job)))
             await self._run(answer.feed(None))
-        except Exception:
-            self._background.loop.call_soon_threadsafe(
-                answer.abort
-            )  # That wakes `generate`, which raises it.
+        except BaseException:
+            # This wakes `generate`, which raises it.
+            self._background.loop.call_soon_threadsafe(answer.abort)
             raise
 
 

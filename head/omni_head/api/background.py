@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import concurrent.futures
+import os
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
@@ -21,17 +22,34 @@ CLOSE_TIMEOUT_S = 60
 _loop: asyncio.AbstractEventLoop | None = None
 _loop_lock = threading.Lock()
 _open_heads: set["BackgroundHead"] = set()
+_is_forked = False
 
 
 def _shared_loop() -> asyncio.AbstractEventLoop:
     """One for the process, since gRPC's asyncio client has one poller for all of its loops."""
     global _loop
+    _refuse_if_forked()
     with _loop_lock:
         if _loop is None:
             _loop = uvloop.new_event_loop()
             threading.Thread(target=_loop.run_forever, name="omni-head", daemon=True).start()
             atexit.register(_close_all)
+            os.register_at_fork(after_in_child=_note_fork)
         return _loop
+
+
+def _note_fork() -> None:
+    global _is_forked
+    _is_forked = True
+    _open_heads.clear()
+
+
+def _refuse_if_forked() -> None:
+    if _is_forked:
+        raise Unavailable(
+            "this process was forked from one that ran a head, whose threads it lacks; "
+            'start it with multiprocessing\'s "spawn" method'
+        )
 
 
 def _close_all() -> None:
@@ -51,10 +69,16 @@ class BackgroundHead:
         self._living = self.run(self._live(pipeline, settings, log_stats))
 
     def run(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        if _is_forked:
+            work.close()
+            _refuse_if_forked()
         return asyncio.run_coroutine_threadsafe(work, self.loop)
 
     def close(self) -> Future[None]:
         self.is_closing = True
+        if _is_forked:  # The head is the parent's.
+            (closed := Future[None]()).set_result(None)
+            return closed
         self.loop.call_soon_threadsafe(self._stop.set)
         return self._closed
 

@@ -5,8 +5,8 @@ import itertools
 import logging
 import threading
 import weakref
-from collections.abc import AsyncIterator, Coroutine, Iterable
-from contextlib import ExitStack
+from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from msgspec.structs import replace
@@ -21,7 +21,7 @@ from omni_head.planning import Planner, choices
 from omni_head.reply import Reply
 from omni_head.validation import convert
 from omni_pipeline import Chunk, InvalidRequest
-from omni_pipeline.errors import Aborted, Overloaded
+from omni_pipeline.errors import Aborted, Overloaded, TimedOut
 
 stats_log = logging.getLogger("omni_head.stats")
 
@@ -37,7 +37,8 @@ class Client:
         self._numbers = itertools.count()
         self._live = weakref.WeakValueDictionary[str, "Answer"]()
         self._live_lock = threading.Lock()
-        self._loading: dict[LoRARequest, asyncio.Task[None]] = {}
+        self._expected: dict[threading.Event, str] = {}
+        self._loading: dict[str, tuple[str, asyncio.Task[None]]] = {}
 
     def new_id(self) -> str:
         """From any thread."""
@@ -51,8 +52,21 @@ class Client:
             answer = self._live[ask.job.id] = Answer(self, ask)
         return answer
 
+    @contextmanager
+    def expecting(self, request_id: str) -> Iterator[threading.Event]:
+        """From any thread, while a prompt is being read. The event is set if the id is aborted meanwhile."""
+        self._expected[aborted := threading.Event()] = request_id
+        try:
+            yield aborted
+        finally:
+            del self._expected[aborted]
+
     def abort(self, ids: Iterable[str]) -> None:
         """An id that is not live is ignored, since its request may just have ended."""
+        ids = set(ids)
+        for aborted, request_id in self._expected.copy().items():
+            if request_id in ids:
+                aborted.set()
         for request_id in ids:
             if answer := self._live.get(request_id):
                 answer.abort()
@@ -83,13 +97,23 @@ class Client:
 
     async def with_lora(self, job: Job, lora: LoRARequest) -> Job:
         """As in vLLM, an adapter that comes with a path is loaded on first use."""
-        pools = self.head.scheduler.pools.values()
-        known = {each.path for pool in pools if (each := pool.wishes.loras.get(lora.lora_name))}
-        if lora.lora_path and lora.lora_path not in known and lora not in self._loading:
-            self._loading[lora] = asyncio.create_task(self._load(lora))
-        if lora in self._loading:
-            await asyncio.shield(self._loading[lora])
-        return replace(job, params=self.planner.with_lora(job.route, job.params, lora.lora_name))
+        name, pools = lora.lora_name, self.head.scheduler.pools.values()
+        paths = [each.path for pool in pools if (each := pool.wishes.loras.get(name))]
+        if name in self._loading:
+            paths.append(self._loading[name][0])
+        if lora.lora_path and not paths:
+            self._loading[name] = lora.lora_path, asyncio.create_task(self._load(lora))
+        elif lora.lora_path and lora.lora_path not in paths:
+            problem = (
+                f'adapter "{name}" is the one in {paths[0]}; use another name, or add_lora to replace it'
+            )
+            raise InvalidRequest(problem, param="lora_request")
+        if name in self._loading:
+            try:
+                await asyncio.wait_for(asyncio.shield(self._loading[name][1]), job.timeout_s)
+            except TimeoutError:
+                raise TimedOut(f'the request passed its deadline while adapter "{name}" loaded') from None
+        return replace(job, params=self.planner.with_lora(job.route, job.params, name))
 
     async def _load(self, lora: LoRARequest) -> None:
         try:
@@ -97,7 +121,7 @@ class Client:
                 self.head, convert({"name": lora.lora_name, "path": lora.lora_path}, AddLora)
             )
         finally:
-            del self._loading[lora]
+            del self._loading[lora.lora_name]
         if all(result.status in ("failed", "unsupported") for result in results):
             problems = "; ".join(map(str, results))
             raise InvalidRequest(
@@ -114,7 +138,7 @@ class Answer:
         self._client, self._head, self._ask = client, client.head, ask
         self._reply: Reply | None = None
         self._exits = ExitStack()
-        self._is_aborted = False
+        self.is_aborted = False
         self._unfinished: dict[Run, None] = {}
 
     async def start(self, *, wait_for_room: bool = False) -> None:
@@ -135,7 +159,7 @@ class Answer:
                 await asyncio.sleep(_RETRY_S)
         runs = (run for request in self._requests for run in request.runs.values())
         self._unfinished = dict.fromkeys(run for run in runs if run.step.output)
-        if self._is_aborted:
+        if self.is_aborted:
             self.abort()
 
     async def whole(self) -> OmniOutput:
@@ -152,14 +176,9 @@ class Answer:
         """What is new. There is nothing after the end."""
         while self._reply and not self.is_closed:
             news = dict(self._reply.take())
-            has_ended = (
-                not (news and self.job.stream) and self._has_ended()
-            )  # An error comes after its output.
-            over = [
-                run
-                for run in self._unfinished
-                if has_ended or (self.job.stream and run.done and run.taken == len(run.log))
-            ]
+            # An error comes after its output.
+            has_ended = not (news and self.job.stream) and self._has_ended()
+            over = [run for run in self._unfinished if has_ended or self._is_all_taken(run)]
             outputs = [
                 self._output(run, Chunk.join(news.get(run, ())), finished=run in over)
                 for run in self._unfinished
@@ -180,7 +199,7 @@ class Answer:
                 self._head.scheduler.feed(request, piece, now)
 
     def abort(self) -> None:
-        self._is_aborted = True
+        self.is_aborted = True
         with self._head.changing() as now:
             for request in self._requests:
                 self._head.scheduler.end(request, Aborted("the request was aborted"), now)
@@ -195,6 +214,9 @@ class Answer:
     @property
     def _requests(self) -> list[Request]:
         return self._reply.requests if self._reply else []
+
+    def _is_all_taken(self, run: Run) -> bool:
+        return bool(run.done and run.taken == len(run.log)) if self.job.stream else run.request.has_ended
 
     def _has_ended(self) -> bool:
         for request in self._requests:

@@ -5,10 +5,9 @@ import logging
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Generic, TypedDict, TypeVar, Unpack
 
-from omni_head.api.asking import LoRARequest, read_lora
+from omni_head.api.asking import LoRARequest, lora_location, read_lora
 from omni_head.api.client import Client
 from omni_head.api.outputs import ModelConfig
 from omni_head.control import orders
@@ -67,8 +66,7 @@ class Controls(ABC, Generic[R]):
     ) -> R:
         """`path` is a folder that every replica can read, or a hub id."""
         given = read_lora(lora) or LoRARequest("")
-        where = os.fspath(path or given.lora_path)
-        where = str(Path(where).absolute()) if where and Path(where).exists() else where
+        where = lora_location(path) if path else given.lora_path
         return self._give(orders.AddLora, scope, name=given.lora_name, path=where)
 
     def remove_lora(self, name: str, **scope: Unpack[Scope]) -> R:

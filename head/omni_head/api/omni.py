@@ -70,7 +70,7 @@ class Omni(Lifetime, Controls[list[ReplicaResult]]):
         options = Options(params, output_modalities, lora_request, priority, timeout_s=timeout_s)
         is_one = isinstance(prompts, str | bytes | os.PathLike | Mapping) or not isinstance(prompts, Iterable)
         answers: list[Answer | OmniError] = []
-        for index, prompt in enumerate([prompts] if is_one else prompts):
+        for index, prompt in enumerate([prompts] if is_one else list(prompts)):
             try:
                 answers.append(client.reserve(plan(client.planner, prompt, client.new_id(), options)))  # type: ignore[arg-type]
             except InvalidRequest as error:

@@ -136,19 +136,23 @@ class _Errand:
 
     async def _set_if_possible(self, name: str, wish: Wish, before: Wish) -> Results:
         """What every replica fails to do is not left for later ones to try."""
-        results = await self._set(name, wish)
+        setting = self._change(name, wish)
+        results = await self._obeyed(name, setting)
         statuses = {result.status for result in results}
-        if statuses & {"failed", "unsupported"} and not statuses & {"ok", "timeout"}:
+        none_did = statuses & {"failed", "unsupported"} and not statuses & {"ok", "timeout"}
+        if none_did and self._pool.settings[name] == setting:
             await self._set(name, before)
         return results
 
     async def _set(self, name: str, wish: Wish) -> Results:
-        setting = self._change(name, wish)
+        return await self._obeyed(name, self._change(name, wish))
 
+    async def _obeyed(self, name: str, setting: Setting) -> Results:
         def outcome(member: Member) -> Outcome | None:
-            standing = member.standing
-            has_obeyed = standing.is_settled and standing.settings.get(name, UNSET) >= setting
-            return standing.outcomes.get(name) if has_obeyed else None
+            standing, known = member.standing, member.standing.settings.get(name, UNSET)
+            if known > setting and known.value != setting.value:
+                return Outcome("failed", "a later order has replaced this one")
+            return standing.outcomes.get(name) if standing.is_settled and known >= setting else None
 
         absent = self._out_of_reach(Outcome("pending", "it is down, and will do this before it serves"))
         nobody = Outcome("pending", "no replica is up; each will do this before it serves")
@@ -184,9 +188,15 @@ class _Errand:
                 Outcome("failed", f"it was lost: {member.reason}") if is_lost else None
             )
 
-        await self._until(lambda: all(map(answer, members)))
+        answers: dict[Member, Outcome] = {}
+
+        def have_all_answered() -> bool:
+            answers.update({m: given for m in members if m not in answers and (given := answer(m))})
+            return len(answers) == len(members)
+
+        await self._until(have_all_answered)
         late = Outcome("timeout", f"no answer in {self._order.timeout_s:g} s")
-        return [ReplicaResult.of(member, answer(member) or late) for member in members]
+        return [ReplicaResult.of(member, answers.get(member, late)) for member in members]
 
     async def _until(self, condition: Callable[[], bool]) -> bool:
         with suppress(TimeoutError):

@@ -193,6 +193,7 @@ class Fleet:
                 member.down_since, member.reason, member.alive_at = None, "", now
                 member.is_joining = not member.standing.is_settled
                 member.pool.streams_input, member.pool.honours = message.streams_input, message.honours
+                self._on_settings(member.pool.stage.name, member.pool.withdrawals(), now)
             case wire.Standing():
                 member.standing, member.is_joining = message, member.is_joining and not message.is_settled
                 self._on_settings(member.pool.stage.name, message.settings, now)

@@ -78,6 +78,13 @@ class Member:
             return "draining"
         return "up" if self.link is Link.OPEN and not self.is_joining else "starting"
 
+    def weights_for(self, run: Run) -> str | None:
+        """Names all that it would answer `run` with: its model's revision, and the adapter."""
+        revision = self.welcome.revision if self.welcome else None
+        if run.params.lora is None:
+            return revision
+        return f"{revision} and the adapter from {self.standing.loras.get(run.params.lora)}"
+
     @property
     def is_getting_ready(self) -> bool:
         """It loads its model, or perhaps an adapter."""

@@ -10,7 +10,7 @@ from omni_head.core.member import Member
 from omni_head.core.request import Run
 from omni_loadbalancer import LoadBalancer
 from omni_loadbalancer.affinity import pick_for_session
-from omni_pipeline.settings import Settings, Wishes, merge
+from omni_pipeline.settings import LORA, SLEEP, Setting, Settings, Wishes, merge
 from omni_pipeline.spec import StageSpec
 
 log = logging.getLogger(__name__)
@@ -57,6 +57,24 @@ class StagePool:
         for member in self.members.values():
             self.refresh(member)
         return True
+
+    def withdrawals(self) -> Settings:
+        """Clears the wishes that were made while no replica could say that it cannot meet them."""
+        welcomes = [member.welcome for member in self.members.values() if member.welcome]
+        wished = {SLEEP: "sleep"} if self.wishes.sleep else {}
+        wished |= {LORA + name: "add_lora" for name in self.wishes.loras}
+        return {
+            name: Setting(self.settings[name].version + 1, "")
+            for name, method in wished.items()
+            if all(method in welcome.unsupported for welcome in welcomes)
+        }
+
+    def why_none_has(self, lora: str) -> str | None:
+        """If every replica has tried to load the adapter and failed, what one of them said."""
+        standings = [member.standing for member in self.up]
+        outcomes = [s.outcomes.get(LORA + lora) for s in standings if s.is_settled and lora not in s.loras]
+        failures = [outcome.message for outcome in outcomes if outcome and outcome.status == "failed"]
+        return failures[0] if failures and len(failures) == len(standings) else None
 
     def refresh(self, member: Member) -> None:
         """Call after any change to a member. It keeps a pick's cost the same at any size of pool."""

@@ -20,7 +20,7 @@ PROBATION_S = 0.1
 def has_its_weights(run: Run, member: Member) -> bool:
     if run.params.lora is not None and run.params.lora not in member.standing.loras:
         return False
-    return run.revision is None or (member.welcome is not None and member.welcome.revision == run.revision)
+    return run.revision is None or member.weights_for(run) == run.revision
 
 
 def may_run_on(run: Run, member: Member) -> bool:

@@ -193,7 +193,7 @@ class Scheduler:
             self._end(request, error)
             return
         fed = dict.fromkeys(inputs, 0)
-        attempt = Attempt(next(self._numbers), member, welcome.recovery, welcome.revision, now, fed)
+        attempt = Attempt(next(self._numbers), member, welcome.recovery, member.weights_for(run), now, fed)
         if not run.attempts:
             run.started_at, request.began_at = now, min(request.began_at, now)
         run.phase, run.attempt, run.attempts = Phase.RUNNING, attempt, run.attempts + 1
@@ -354,11 +354,13 @@ class Scheduler:
         for member in pool.members.values():
             if member.standing.settings != pool.settings:
                 self.fleet.send(member, wire.Settle(dict(pool.settings)))
-            for run in list(member.runs.values()) if pool.wishes.holds else ():
-                if pool.wishes.aborts:
-                    self._end(run.request, Aborted(f'stage "{stage}" gave the request up: {cause}'))
-                elif run.attempt:
-                    self._rerun(run, self._abort(run), cause, now)
+        for request in list(self.requests) if pool.wishes.holds else ():
+            if (run := request.runs.get(stage)) is None or not run.attempts or run.phase is Phase.DONE:
+                continue
+            if pool.wishes.aborts:
+                self._end(request, Aborted(f'stage "{stage}" gave the request up: {cause}'))
+            elif run.attempt:
+                self._rerun(run, self._abort(run), cause, now)
 
     def _acquit_if_harmless(self, run: Run, attempt: Attempt, heard_at: float) -> None:
         if recovery.has_proved_harmless(attempt, heard_at):

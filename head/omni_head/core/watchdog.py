@@ -3,7 +3,7 @@
 from typing import Literal
 
 from omni_head.core.request import Attempt, Phase, Request, Run
-from omni_pipeline.errors import InvalidRequest, OmniError, TimedOut, Unavailable, unknown
+from omni_pipeline.errors import InvalidRequest, OmniError, StageFailed, TimedOut, Unavailable, unknown
 
 SLOW_READER_S = 1.0
 
@@ -47,6 +47,8 @@ def starvation_error(run: Run, now: float) -> OmniError | None:
     if pool.could_serve(run):
         run.starved_since = None
         return None
+    if lora is not None and (why := pool.why_none_has(lora)):
+        return StageFailed(f'stage "{stage.name}" cannot load adapter "{lora}": {why}')
     if run.starved_since is None:
         run.starved_since = now
     waited = now - run.starved_since
@@ -59,9 +61,9 @@ def starvation_error(run: Run, now: float) -> OmniError | None:
     which = ""
     if pool.up:
         which = (
-            f' with adapter "{lora}"'
-            if lora
-            else f" with revision {run.revision}, on which the request began"
+            f" with revision {run.revision}, on which the request began"
+            if run.revision
+            else f' with adapter "{lora}"'
         )
     refusals = [f"; {m.id} was {m.reason}" for m in pool.members.values() if m.reason.startswith("refused")]
     return Unavailable(

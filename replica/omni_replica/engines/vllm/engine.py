@@ -73,7 +73,6 @@ class VllmStage(Stage):
         if self._has_no_weights and "weights" in (tags or ["weights"]):
             await self.engine.collective_rpc("reload_weights")
             for name, lora in list(self._loras.items()):
-                await self.remove_lora(name)
                 await self.add_lora(name, lora.lora_path)
             self._has_no_weights = False
 
@@ -86,17 +85,20 @@ class VllmStage(Stage):
         # vLLM keys its prefix cache by the name, which here may come back with other weights.
         lora = LoRARequest(f"{name}#{number}", number, path)
         await self.engine.add_lora(lora)
-        self._loras[name] = lora
+        older, self._loras[name] = self._loras.get(name), lora
+        if older:
+            await self.engine.remove_lora(older.lora_int_id)
 
     async def remove_lora(self, name: str) -> None:
         await self.engine.remove_lora(self._loras.pop(name).lora_int_id)
 
     async def reset_prefix_cache(self) -> None:
-        if not await self.engine.reset_prefix_cache():
+        if not await self.engine.reset_prefix_cache(reset_connector=True):
             raise StageFailed("running requests still use the cache; pause the stage first")
 
     async def reset_mm_cache(self) -> None:
         await self.engine.reset_mm_cache()
+        await self.engine.reset_encoder_cache()
 
     async def start_profile(self) -> None:
         if self._older_traces is not None:

@@ -18,6 +18,8 @@ _FOR_A_REMOTE_DECODE = {"do_remote_decode": True, "do_remote_prefill": False}
 
 
 class _Half(Generate):
+    kv_role: str
+
     def with_defaults(self, engine_args: dict[str, Any]) -> dict[str, Any]:
         transfer = engine_args.get("kv_transfer_config")
         if not isinstance(transfer, dict):
@@ -25,12 +27,13 @@ class _Half(Generate):
         with socket.create_server(("127.0.0.1", 0)) as probe:  # NIXL's default would clash between replicas.
             os.environ.setdefault("VLLM_NIXL_SIDE_CHANNEL_PORT", str(probe.getsockname()[1]))
         # If the prefill replica is lost before its cache has been read, the request should not be.
-        defaults = {"kv_role": "kv_both", "kv_load_failure_policy": "recompute"}
+        defaults = {"kv_role": self.kv_role, "kv_load_failure_policy": "recompute"}
         return engine_args | {"kv_transfer_config": defaults | transfer}
 
 
 class Prefill(_Half):
     recovery = "restart"
+    kv_role = "kv_producer"
 
     async def run(self, request: Request) -> AsyncIterator[Chunk]:
         from vllm import SamplingParams
@@ -38,8 +41,9 @@ class Prefill(_Half):
         prompt, transfer = request.whole_prompt, None
         with self.blaming(prompt_field(request)):
             rendered = await self.render(request, prompt)
+            asked = dict(_FOR_A_REMOTE_DECODE)
             sampling = SamplingParams(
-                max_tokens=1, detokenize=False, extra_args={"kv_transfer_params": dict(_FOR_A_REMOTE_DECODE)}
+                max_tokens=1, detokenize=False, extra_args={"kv_transfer_params": asked}
             )
             async with aclosing(self.generate(request, rendered.engine_input, sampling)) as outputs:
                 async for output in outputs:
@@ -49,6 +53,8 @@ class Prefill(_Half):
 
 
 class Decode(_Half):
+    kv_role = "kv_consumer"
+
     async def run(self, request: Request) -> AsyncIterator[Chunk]:
         if not (request.sources and request.items):
             raise StageFailed("a decode stage answers only what its prefill stage hands on")
