@@ -1,6 +1,6 @@
 """The vocabulary that heads, replicas and users' stages share."""
 
-from omni_pipeline.chunk import Audio, Chunk, Image, Logprob, ToolCall
+from omni_pipeline.chunk import Audio, Chunk, Image, Logprob, Progress, ToolCall, Video
 from omni_pipeline.errors import EngineDead, EngineDown, InvalidRequest, OmniError, PipelineError
 from omni_pipeline.prompt import Attachment, Message, Prompt
 from omni_pipeline.sampling import SamplingParams
@@ -17,7 +17,9 @@ __all__ = [
     "Message",
     "OmniError",
     "PipelineError",
+    "Progress",
     "Prompt",
     "SamplingParams",
     "ToolCall",
+    "Video",
 ]

@@ -65,6 +65,10 @@ BUILTIN_ENGINES = {
 }
 
 
+BUILTIN_TRANSPORTS = {"cuda-ipc": "cuda:CudaIpc", "shm": "transports:SharedMemory", "pull": "transports:Pull"}
+"""Each with its class within omni_replica.payload, in the order in which they are tried."""
+
+
 def plugin_engines() -> dict[str, str]:
     """The engines that other packages have given a short name, each with its `module:Class`."""
     return {point.name: point.value for point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)}

@@ -83,6 +83,30 @@ class Image(msgspec.Struct, frozen=True, array_like=True, gc=False):
         return f"Image({len(self.data):,} bytes of {self.format})"
 
 
+class Video(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A film, as the bytes of an MP4 file."""
+
+    data: bytes
+
+    @classmethod
+    def from_frames(cls, frames: Sequence[PIL.Image.Image], fps: float) -> Video:
+        from omni_pipeline import video
+
+        return video.encode(frames, fps)
+
+    def __repr__(self) -> str:
+        return f"Video({len(self.data):,} bytes of mp4)"
+
+
+class Progress(msgspec.Struct, frozen=True, array_like=True):
+    """How far a stage has come. It is no part of the output, and only the latest is kept."""
+
+    done: int
+    total: int
+    checkpoint: Any = None
+    """Any item. If the replica is lost, the next attempt finds the latest in `request.checkpoint`."""
+
+
 class Logprob(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """A token, and in `top` the likeliest ones for its position."""
 
@@ -138,6 +162,7 @@ class Chunk(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc
     images: tuple[Image, ...] = ()
     embedding: tuple[float, ...] = ()
     prompt_logprobs: tuple[Logprob, ...] = ()
+    videos: tuple[Video, ...] = ()
 
     @classmethod
     def join(cls, chunks: Sequence[Chunk]) -> Chunk:

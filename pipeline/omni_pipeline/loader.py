@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from omni_pipeline.catalog import BUILTIN_ENGINES, plugin_engines
+from omni_pipeline.catalog import BUILTIN_ENGINES, BUILTIN_TRANSPORTS, plugin_engines
 from omni_pipeline.errors import PipelineError, unknown
 from omni_pipeline.fields import Complain, check_fields, field_types
 from omni_pipeline.sampling import NO_PARAMS
@@ -194,6 +194,12 @@ def _check_stage(pipeline: Pipeline, stage: StageSpec) -> None:
                 f'it accepts {" or ".join(stage.accepts)}, but its input "{source.name}" produces '
                 f'{" and ".join(source.produces)}; correct "inputs", "accepts" or "produces"',
             )
+    for name, transport in stage.transports.items():
+        if name not in stage.inputs:
+            raise complain("transports", f"transports: {unknown('input', name, stage.inputs)}")
+        if ":" not in transport and transport not in BUILTIN_TRANSPORTS:
+            problem = unknown("transport", transport, BUILTIN_TRANSPORTS)
+            raise complain("transports", f"transports: {problem}; your own is package.module:Class")
     devices, replicas = stage.device_list, stage.num_replicas
     if not all(map(_DEVICE.fullmatch, devices)):
         raise complain("devices", f'devices: expected GPU numbers such as "0,1", got {stage.devices!r}')
@@ -208,7 +214,7 @@ def _pair_prefill_with_decode(pipeline: Pipeline) -> Pipeline:
         if stage.task == "decode" and [pipeline.stage(name).task for name in stage.inputs] != ["prefill"]:
             raise pipeline.error(stage, ("task",), 'a decode stage needs one input, with "task: prefill"')
         if stage.task == "prefill":
-            readers = [other for other in pipeline.stages if stage.name in other.inputs]
+            readers = pipeline.readers_of(stage)
             if [reader.task for reader in readers] != ["decode"] or stage.final_output_type:
                 raise pipeline.error(
                     stage, ("task",), 'a prefill stage feeds only one stage, with "task: decode"'

@@ -39,6 +39,10 @@ class StageSpec(msgspec.Struct, frozen=True, kw_only=True):
     max_queue: Count = 1024
     max_output_mib: Annotated[float, Meta(gt=0, le=512)] = 256
 
+    shm_threshold_bytes: Annotated[int, Meta(ge=0, le=2**29)] = 256 * 1024
+    max_pinned_mib: Annotated[float, Meta(gt=0, le=1e7)] = 2048
+    transports: dict[str, str] = {}
+
     dispatch_timeout_s: Seconds = 10
     cold_start_timeout_s: Seconds = 600
     stall_timeout_s: Seconds = 120
@@ -70,6 +74,8 @@ class PipelineSpec(msgspec.Struct, frozen=True, kw_only=True):
 INHERITED_KEYS = (
     "lb_policy",
     "max_queue",
+    "shm_threshold_bytes",
+    "max_pinned_mib",
     "dispatch_timeout_s",
     "cold_start_timeout_s",
     "stall_timeout_s",
@@ -103,11 +109,12 @@ class Pipeline(PipelineSpec, frozen=True, kw_only=True):
         names = [stage.name for stage in self.stages]
         return self.stages[stage_index(names, name_or_index)]
 
+    def readers_of(self, stage: StageSpec) -> list[StageSpec]:
+        return [other for other in self.stages if stage.name in other.inputs]
+
     def decoder_of(self, stage: StageSpec) -> StageSpec:
         """A prefill stage and its decode stage take one set of parameters. Any other stage is on its own."""
-        if stage.task != "prefill":
-            return stage
-        return next(other for other in self.stages if stage.name in other.inputs)
+        return self.readers_of(stage)[0] if stage.task == "prefill" else stage
 
     def error(self, stage: StageSpec, key: KeyPath, problem: str) -> PipelineError:
         place = self.origin.place("stages", self.stages.index(stage), *key)

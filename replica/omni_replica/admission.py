@@ -7,11 +7,11 @@ import logging
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from omni_pipeline import Chunk
+from omni_pipeline import Chunk, Progress
 from omni_pipeline.settings import Settings, Wishes, merge
 from omni_wire import messages as wire
 from omni_wire.codec import TO_HEAD, TO_REPLICA, BadFrame, Frame, OtherProtocol
@@ -31,6 +31,8 @@ class Peer:
     session: Session[wire.ToHead, wire.ToReplica]
     hello: wire.Hello
     slots: dict[int, "Slot"] = field(default_factory=dict)
+    pins: dict[int, "Slot"] = field(default_factory=dict)
+    """Attempts that are done, whose payloads the head still needs."""
     unsent: dict[int, wire.Output] = field(default_factory=dict)
 
 
@@ -41,13 +43,19 @@ class Slot:
     peer: Peer
     attempt: int
     aborted: bool = False
+    has_pinned: bool = False
+
+
+class Pinned(NamedTuple):
+    size: int
 
 
 _AboutAnAttempt = wire.Submit | wire.Feed | wire.Credit | wire.Abort | wire.Acquit
 Order = tuple[Slot, wire.Submit | wire.Feed | wire.Credit | wire.Abort]
 Outcomes = Mapping[str, wire.Outcome]
-Report = tuple[Slot, Chunk, int] | tuple[Slot, wire.Done | wire.Failed, None]
-"""A chunk and its weight, or the ending that comes once for each slot. No weight means mere progress."""
+_Note = Pinned | Progress | wire.Missing
+Report = tuple[Slot, Chunk | _Note, int] | tuple[Slot, wire.Done | wire.Failed, None]
+"""A chunk and its weight, or the ending that comes once for each slot. What has no weight is not output."""
 CANNOT_RESUME = Chunk()
 """Reported with no weight, before the first output of an attempt that no other could continue."""
 
@@ -116,7 +124,11 @@ class Admission:
             peer = slot.peer
             if weight is None:
                 self._release(slot, event)  # type: ignore[arg-type]
-            elif not slot.aborted:
+            elif slot.aborted:
+                continue
+            elif not weight and isinstance(event, wire.Missing):
+                self._send(peer, event)
+            else:
                 if (output := peer.unsent.get(slot.attempt)) is None:
                     output = peer.unsent[slot.attempt] = wire.Output(slot.attempt, [], 0)
                     self._send(peer, output)
@@ -125,6 +137,13 @@ class Admission:
                     output.weight += weight
                 elif event is CANNOT_RESUME:
                     output.can_resume = False
+                elif isinstance(event, Pinned):
+                    output.pinned += event.size
+                    slot.has_pinned = True
+                elif isinstance(event, Progress):
+                    if event.checkpoint is None and output.progress:
+                        event = replace(event, checkpoint=output.progress.checkpoint)
+                    output.progress = event
 
     def head_lost(self, name: bytes, now: float) -> None:
         if peer := self.peers.get(name):
@@ -244,6 +263,9 @@ class Admission:
         if slot is None:
             if isinstance(message, wire.Submit):
                 self._admit(peer, message)
+            elif isinstance(message, wire.Abort) and message.attempt in peer.pins:
+                self._orders.append((peer.pins.pop(message.attempt), message))
+                self._leave_if_idle()
         elif isinstance(message, wire.Abort):
             self._abort(slot, now)
             self._leave_if_idle()
@@ -293,6 +315,8 @@ class Admission:
         else:
             del slot.peer.slots[slot.attempt]
             self._strikes.pop(slot, None)
+            if slot.has_pinned and isinstance(ending, wire.Done):
+                slot.peer.pins[slot.attempt] = slot
             self._send(slot.peer, ending)
             self._leave_if_idle()
 
@@ -304,12 +328,15 @@ class Admission:
     def _part(self, peer: Peer, reason: str, now: float) -> None:
         for slot in list(peer.slots.values()):
             self._abort(slot, now)
+        self._orders += [(slot, wire.Abort(attempt)) for attempt, slot in peer.pins.items()]
         del self.peers[peer.name]
         self._send(peer, wire.Goodbye(reason))
         self._leave_if_idle()
 
     def _leave_if_idle(self) -> None:
-        if self.phase == "draining" and self.load == len(self._stopping):
+        if self.phase != "draining" or self.load > len(self._stopping):
+            return
+        if not any(peer.pins for peer in self.peers.values()):
             self.phase = "drained"
 
     def _send(self, peer: Peer, message: wire.ToHead) -> None:

@@ -4,9 +4,10 @@ import asyncio
 from contextlib import aclosing, suppress
 from typing import Any
 
+from omni_pipeline import Progress
 from omni_pipeline.errors import PipelineError, StageFailed
 from omni_replica.calling import Outputs, as_generator
-from omni_replica.payload import pack
+from omni_replica.payload.packing import weigh
 from omni_replica.request import Request
 from omni_replica.stage import Stage
 
@@ -101,9 +102,9 @@ class Batcher:
                 f"run_batch must give a list with one entry for each of its {len(batch)} requests"
             )
         for member, output in zip(batch, outputs, strict=True):
-            if not (member.has_left or member.outputs.empty()):
+            if not (member.has_left or member.outputs.empty() or isinstance(output, Progress)):
                 with suppress(Exception):  # The runner reports an output that cannot be packed.
-                    member.backlog += pack(output)[1]
+                    member.backlog += weigh(output)
                 if member.backlog > self._max_output_bytes:
                     member.outputs.put_nowait(StageFailed("its output is more than max_output_mib"))
                     member.has_left = True

@@ -39,6 +39,12 @@ log = logging.getLogger(__name__)
 @command.option("--host", default="127.0.0.1", help="Address to listen on for heads.")
 @command.option("--port", type=command.PORT, default=0, help="ZMQ port; 0 takes a free one.")
 @command.option(
+    "--payload-port",
+    type=command.PORT,
+    default=0,
+    help="Where later stages pull payloads; 0 takes a free one.",
+)
+@command.option(
     "--advertise", metavar="HOST[:PORT]", help="Where heads reach this replica, if not at --host."
 )
 @command.stage_overrides_option
@@ -52,6 +58,7 @@ def main(
     coordinators: list[str],
     host: str,
     port: int,
+    payload_port: int,
     advertise: str | None,
     stage_overrides: str | None,
     log_level: str,
@@ -65,7 +72,7 @@ def main(
     command.start_logging(replica_id, log_level)
 
     async def serve() -> None:
-        replica = Replica(replica_id, pipeline, spec, coordinators, (host, port), advertise)
+        replica = Replica(replica_id, pipeline, spec, coordinators, (host, port), advertise, payload_port)
         await _serve(replica, pipeline, spec, supervisor)
 
     uvloop.run(serve())

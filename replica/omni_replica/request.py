@@ -1,104 +1,18 @@
 """One request, as a stage sees it."""
 
 import asyncio
-import concurrent.futures
-from collections import deque
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 from msgspec.structs import replace
 
 from omni_pipeline import Attachment, Audio, Chunk, Image, Message, Prompt, SamplingParams
-from omni_pipeline.errors import Aborted, InvalidRequest, unknown
+from omni_pipeline.errors import InvalidRequest, unknown
 from omni_pipeline.sampling import NO_PARAMS
 from omni_pipeline.spec import FinishReason
-from omni_replica.payload import unpack
-from omni_replica.prefix import Prefix
+from omni_replica.inbox import ChunkStream, Inbox, Opener
 
 _NOTHING = Chunk()
-
-
-class Inbox:
-    """What one earlier stage has sent and this one has not read. Lives on the engine's loop."""
-
-    def __init__(self, whole: Chunk | None = None) -> None:
-        """Holds only `whole`, or else whatever is put in from the wire."""
-        self._chunks = deque(() if whole is None else (whole,))
-        self._packed = whole is None
-        self._ended = whole is not None
-        self._broken = False
-        self._changed = asyncio.Event()
-
-    def put(self, chunks: Sequence[Chunk], last: bool) -> None:
-        self._chunks.extend(chunks)
-        self._ended = last
-        self._changed.set()
-
-    def abort(self) -> None:
-        self._broken = True
-        self._changed.set()
-
-    async def get(self) -> Chunk | None:
-        """None at the end."""
-        while not self._broken:
-            if self._chunks:
-                return unpack(self._chunks.popleft()) if self._packed else self._chunks.popleft()
-            if self._ended:
-                return None
-            self._changed.clear()
-            await self._changed.wait()
-        raise Aborted("the request was aborted")
-
-
-class ChunkStream:
-    """Input as it arrives. Read it with `for` in a plain stage, and with `async for` in an async one."""
-
-    def __init__(self, inboxes: list[Inbox], skip: Chunk, loop: asyncio.AbstractEventLoop | None) -> None:
-        self._inboxes = deque(inboxes)
-        self._skip = Prefix(skip) if skip else None
-        self._loop = loop
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Chunk:
-        if (chunk := await self._next()) is None:
-            raise StopAsyncIteration
-        return chunk
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Chunk:
-        if _is_in_event_loop():
-            raise RuntimeError('in an async stage, read request.stream() with "async for"')
-        if self._loop is None:
-            chunk = asyncio.run(self._next())
-        else:
-            try:
-                chunk = asyncio.run_coroutine_threadsafe(self._next(), self._loop).result()
-            except concurrent.futures.CancelledError:
-                raise Aborted("the request was aborted") from None
-        if chunk is None:
-            raise StopIteration
-        return chunk
-
-    async def _next(self) -> Chunk | None:
-        while self._inboxes:
-            chunk = await self._inboxes[0].get()
-            if chunk is None:
-                self._inboxes.popleft()
-            elif chunk := self._skip.strip(chunk) if self._skip else chunk:
-                return chunk
-        return None
-
-
-def _is_in_event_loop() -> bool:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True
 
 
 class Request:
@@ -109,6 +23,8 @@ class Request:
     trace_headers: Mapping[str, str] | None = None
     is_rerun = False
     """An earlier attempt began, whether or not it emitted anything."""
+    checkpoint: Any = None
+    """That of the latest Progress that an earlier attempt emitted with one."""
     can_resume = True
     """Set it to False before the first output, and this request's recovery is "restart"."""
     completion_tokens: int | None = None
@@ -133,7 +49,7 @@ class Request:
         self.seed = seed
         """The caller's seed, or else a random one. It is the same for every attempt."""
         self.committed = committed
-        """All that earlier attempts emitted."""
+        """All that earlier attempts emitted, less the items from the first large one on."""
         self.aborted = False
         """Nobody waits for the answer any more. A plain method that runs for long should check this."""
         self.finish_reason: FinishReason = "stop"
@@ -199,11 +115,11 @@ class Request:
             raise ValueError(unknown("input", source, self._inboxes))
         names = self.sources if source is None else (source,)
         if not names:
-            inboxes = [Inbox(self._whole_input())]
+            inboxes = [Inbox.of(self._whole_input())]
         elif self._inputs is None:
             inboxes = [self._inboxes[name] for name in names]
         else:
-            inboxes = [Inbox(self._inputs[name]) for name in names]
+            inboxes = [Inbox.of(self._inputs[name]) for name in names]
         return ChunkStream(inboxes, skip, self._loop)
 
     def _whole_input(self) -> Chunk:
@@ -217,15 +133,15 @@ class Request:
 class FedRequest(Request):
     """The runner's side of a request whose input comes from earlier stages."""
 
-    def expect(self, sources: Sequence[str], spoken: bool) -> None:
-        self._inboxes = {source: Inbox() for source in sources}
+    def expect(self, sources: Mapping[str, Opener], spoken: bool) -> None:
+        self._inboxes = {source: Inbox(opener) for source, opener in sources.items()}
         self._inputs = None
         self._spoken = spoken
         self._loop = asyncio.get_running_loop()
 
-    def feed(self, source: str, chunks: Sequence[Chunk], last: bool) -> None:
+    def feed(self, source: str, chunks: Sequence[Chunk], last: bool, start: int) -> None:
         if inbox := self._inboxes.get(source):
-            inbox.put(chunks, last)
+            inbox.put(chunks, last, start)
 
     async def gather(self) -> None:
         self._inputs = {

@@ -6,19 +6,22 @@ import threading
 import typing
 from collections import deque
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 import uvloop
 
-from omni_pipeline import Audio, Chunk, EngineDown, InvalidRequest, OmniError
+from omni_pipeline import Audio, Chunk, EngineDown, InvalidRequest, OmniError, Progress
 from omni_pipeline.chunk import SAMPLE_BYTES
 from omni_pipeline.errors import StageFailed, unknown
-from omni_pipeline.spec import FinishReason
-from omni_replica.admission import CANNOT_RESUME, Order, Report, Slot
+from omni_pipeline.spec import FinishReason, StageSpec
+from omni_replica.admission import CANNOT_RESUME, Order, Pinned, Report, Slot
 from omni_replica.batching import Batcher
 from omni_replica.calling import Outputs, as_generator, call
-from omni_replica.payload import pack, unpack
+from omni_replica.payload import packing
+from omni_replica.payload.fetcher import Fetcher, Unreachable
+from omni_replica.payload.shelf import Held, Shelf
 from omni_replica.prefix import Prefix
 from omni_replica.request import FedRequest
 from omni_replica.stage import Stage, defines
@@ -57,24 +60,34 @@ class _Job:
     task: asyncio.Task[None] | None = None
     started: bool = False
     unblocked: asyncio.Future[None] | None = None
+    held: list[Held] = field(default_factory=list)
 
 
 class Runner:
     """Made and called on the I/O loop. Methods with an underscore run on the engine's."""
 
     def __init__(
-        self, stage: Stage, engine: EngineThread, max_output_bytes: float, on_reports: Callable[[], None]
+        self,
+        stage: Stage,
+        spec: StageSpec,
+        engine: EngineThread,
+        shelf: Shelf | None,
+        fetcher: Fetcher,
+        on_reports: Callable[[], None],
     ) -> None:
         self.outage: EngineDown | None = None
         """What a request has found, set before that request's report."""
         self._stage = stage
         self._engine = engine
-        self._max_output_bytes = max_output_bytes
+        self._shelf, self._fetcher, self._threshold = shelf, fetcher, spec.shm_threshold_bytes
+        self._max_output_bytes = max_output_bytes = spec.max_output_mib * 2**20
         batched = defines(stage, "run_batch")
         self._run: Callable[..., Outputs] = (
             Batcher(stage, max_output_bytes).run if batched else as_generator(stage.run)
         )
         self._jobs: dict[Slot, _Job] = {}
+        self._pinned: dict[Slot, list[Held]] = {}
+        """What finished attempts have left for their readers."""
         self._io_loop = asyncio.get_running_loop()
         self._on_reports = on_reports
         self._reports: deque[Report] = deque()
@@ -114,18 +127,27 @@ class Runner:
                     if job.unblocked and not job.unblocked.done():
                         job.unblocked.set_result(None)
                 elif isinstance(order, wire.Feed):
-                    job.request.feed(order.source, order.chunks, order.last)
+                    job.request.feed(order.source, order.chunks, order.last, order.start)
                 else:
                     self._abort(job)
+            elif isinstance(order, wire.Abort):
+                self._pinned.pop(slot, None)
 
     def _start(self, slot: Slot, submit: wire.Submit) -> None:
         request = FedRequest(submit.prompt, submit.params, id=submit.request_id, seed=submit.seed)
         request.asked, request.is_rerun = submit.asked, submit.is_rerun
         request.priority, request.trace_headers = submit.priority, submit.trace_headers
         if submit.inputs:
-            request.expect(submit.inputs, submit.spoken)
+            request.expect({name: partial(self._open, slot, name) for name in submit.inputs}, submit.spoken)
         job = self._jobs[slot] = _Job(slot, request)
         job.task = self._engine.loop.create_task(self._attempt(job, submit))
+
+    async def _open(self, slot: Slot, source: str, chunk: Chunk, position: int) -> Chunk | None:
+        try:
+            return await packing.fetch_items(chunk, self._fetcher, source)
+        except Unreachable as error:
+            self._report((slot, wire.Missing(slot.attempt, source, position, error.maker, str(error)), 0))
+            return None
 
     def _abort(self, job: _Job) -> None:
         job.request.aborted = True
@@ -147,6 +169,9 @@ class Runner:
                 log.exception("request %s failed", request.id)
             ending = _failed(submit.attempt, error)
         del self._jobs[job.slot]
+        if job.held and isinstance(ending, wire.Done) and not request.aborted:
+            self._pinned[job.slot] = job.held
+        job.held = []
         request.break_off()
         self._report((job.slot, ending, None))
 
@@ -156,8 +181,10 @@ class Runner:
         repeated, tokens = None, 0
         if submit.committed:
             committed = Chunk.join(submit.committed)
-            request.committed, tokens = unpack(committed), len(committed.token_ids)
+            request.committed, tokens = packing.unpack(committed), len(committed.token_ids)
             repeated = Prefix(committed) if stage.recovery == "replay" else None
+        if submit.checkpoint:
+            (request.checkpoint,) = packing.unpack(Chunk(items=(submit.checkpoint,))).items
         if submit.inputs and not stage.streams_input:
             await request.gather()
 
@@ -171,9 +198,16 @@ class Runner:
                     continue
                 if can_resume and not (can_resume := request.can_resume):
                     self._report((job.slot, CANNOT_RESUME, 0))
-                chunk, weight = pack(output)
-                if weight > self._max_output_bytes:
-                    raise StageFailed(f"a chunk of {weight / 2**20:.1f} MiB is more than max_output_mib")
+                if isinstance(output, Progress):
+                    progress = packing.pack_progress(output)
+                    self._check_weight(len(progress.checkpoint or b""))
+                    self._report((job.slot, progress, 0))
+                    continue
+                chunk = packing.as_chunk(output)
+                if chunk.items:
+                    chunk = await self._pack_items(job, submit, chunk)
+                chunk, weight = packing.seal(chunk)
+                self._check_weight(weight)
                 if chunk.audio:
                     sample_rate = _check_audio(chunk.audio, sample_rate)
                 if repeated and not (chunk := repeated.strip(chunk)):
@@ -190,6 +224,18 @@ class Runner:
         if repeated and not repeated.is_passed:
             raise StageFailed("the second attempt ended before it had repeated what the first had sent")
         return tokens
+
+    async def _pack_items(self, job: _Job, submit: wire.Submit, chunk: Chunk) -> Chunk:
+        shelf = self._shelf if submit.may_pin else None
+        chunk, held = await packing.pack_items(chunk, shelf, self._threshold, submit.attempt)
+        if held:
+            job.held += held
+            self._report((job.slot, Pinned(sum(each.block.capacity for each in held)), 0))
+        return chunk
+
+    def _check_weight(self, weight: int) -> None:
+        if weight > self._max_output_bytes:
+            raise StageFailed(f"a chunk of {weight / 2**20:.1f} MiB is more than max_output_mib")
 
     def _report(self, report: Report) -> None:
         self._reports.append(report)

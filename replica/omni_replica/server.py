@@ -14,6 +14,8 @@ from omni_pipeline.spec import Pipeline, StageSpec
 from omni_proto.v1 import coordinator_pb2 as pb
 from omni_replica.admission import Admission
 from omni_replica.control import unsupported_controls
+from omni_replica.payload.fetcher import Fetcher
+from omni_replica.payload.shelf import Shelf
 from omni_replica.serving import Serving
 from omni_replica.stage import Stage
 from omni_wire.link import Listener, new_context
@@ -33,6 +35,7 @@ class Replica:
         coordinators: Sequence[str],
         listen_on: tuple[str, int],
         advertise: str | None,
+        payload_port: int,
     ) -> None:
         self._id, self._pipeline, self._spec = replica_id, pipeline, spec
         self._loop = asyncio.get_running_loop()
@@ -42,6 +45,8 @@ class Replica:
         except OSError as error:
             raise PipelineError(f"cannot listen on {join_address(*listen_on)}: {error.strerror}") from None
         self.address = advertised_address(advertise, listen_on[0], self._listener.port)
+        self._payloads_on = listen_on[0], payload_port
+        self._shelf: Shelf | None = None
         record = pb.Replica(
             id=replica_id,
             pipeline=pipeline.name,
@@ -62,6 +67,8 @@ class Replica:
         return self._serving is not None and self._serving.admission.has_failed
 
     async def load(self, make_stage: Callable[[], Stage]) -> None:
+        fetcher = Fetcher(self._spec.transports, self._pipeline.evict_after_s)
+        self._shelf = self._open_shelf()
         stage = await asyncio.to_thread(make_stage)
         welcome = Welcome(
             self._spec.max_concurrency,
@@ -78,7 +85,9 @@ class Replica:
             drain_grace_s=self._spec.drain_grace_s,
             stall_timeout_s=self._spec.stall_timeout_s,
         )
-        serving = Serving(stage, self._spec, admission, self._listener, self._phase_changed)
+        serving = Serving(
+            stage, self._spec, admission, self._listener, self._shelf, fetcher, self._phase_changed
+        )
         try:
             await serving.runner.call("warm_up")
         except BaseException:
@@ -111,9 +120,23 @@ class Replica:
         if self._serving:
             self._serving.stop()
         self._listener.close()
+        if self._shelf:
+            self._shelf.close()
         self._context.term()
         if self._serving:
             await self._serving.close()
+
+    def _open_shelf(self) -> Shelf | None:
+        spec = self._spec
+        if not (readers := self._pipeline.readers_of(spec)):
+            return None
+        named = [reader.transports[spec.name] for reader in readers if spec.name in reader.transports]
+        host = self.address.rpartition(":")[0].strip("[]")
+        try:
+            return Shelf(self._payloads_on, host, spec.max_pinned_mib * 2**20, named)
+        except OSError as error:
+            address = join_address(*self._payloads_on)
+            raise PipelineError(f"cannot listen on {address} for payloads: {error.strerror}") from None
 
     def _on_frame(self, head: bytes, data: bytes) -> None:
         if self._serving:

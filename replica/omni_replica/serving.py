@@ -8,6 +8,8 @@ from omni_pipeline import EngineDead
 from omni_pipeline.spec import StageSpec
 from omni_replica.admission import Admission
 from omni_replica.control import Control
+from omni_replica.payload.fetcher import Fetcher
+from omni_replica.payload.shelf import Shelf
 from omni_replica.runner import EngineThread, Runner, explain
 from omni_replica.stage import Stage, defines
 from omni_wire.link import Listener
@@ -25,10 +27,12 @@ class Serving:
         spec: StageSpec,
         admission: Admission,
         listener: Listener,
+        shelf: Shelf | None,
+        fetcher: Fetcher,
         on_phase: Callable[[Admission], None],
     ) -> None:
         self.admission = admission
-        self.runner = Runner(stage, EngineThread(), spec.max_output_mib * 2**20, self._on_reports)
+        self.runner = Runner(stage, spec, EngineThread(), shelf, fetcher, self._on_reports)
         self._control = Control(stage, self.runner, admission, self.flush, spec.cold_start_timeout_s)
         self._can_recover = defines(stage, "check_health")
         self._spec = spec

@@ -14,8 +14,8 @@ class Stage:
     The constructor loads the model. It is given the stage's `engine_args` as keywords, with `model`
     and `revision` if the pipeline sets them; these are checked against its signature first.
 
-    An output is text, an Audio, an Image, a Chunk, or any other value that msgpack can hold (NumPy arrays
-    too), which the next stage finds in `request.items`.
+    An output is text, an Audio, an Image, a Video, a Chunk, a Progress, or an item: any other value that
+    msgpack can hold, with NumPy arrays and torch tensors in it. The next stage has those in `request.items`.
     """
 
     recovery: Recovery = "restart"

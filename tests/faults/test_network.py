@@ -72,3 +72,33 @@ async def test_a_replica_that_is_cut_off_loses_its_streams_and_rejoins_when_the_
     assert head.replica(remote.pid)["served"] > 0
     assert remote.log.count("loading") == 1
     await head.idle()
+
+
+async def test_payloads_are_pulled_across_hosts_and_made_again_when_the_way_is_cut(far_host, cluster):
+    pipeline = cluster.pipeline(
+        synthetic("make", payload_mib=32, token_ms=10, num_replicas=0), synthetic("check")
+    )
+    head = await cluster.head(pipeline, "--coordinator-host", "0.0.0.0", up=1)
+    cluster.start(
+        *("ip", "netns", "exec", far_host, BIN / "omni-replica", pipeline, "--stage", "make"),
+        *("--coordinator", head.coordinator.replace("127.0.0.1", NEAR), "--host", FAR),
+    )
+    await head.up(2)
+    streams = await head.flowing(2, 1000)
+    assert 'payloads from "make" come by pull' in head.process.log
+
+    # Its /dev/shm is far too small for a payload, as in a container.
+    in_a_container = (
+        "unshare",
+        "--mount",
+        "sh",
+        "-c",
+        'mount -t tmpfs -o size=1m none /dev/shm && exec "$@"',
+    )
+    replica = (BIN / "omni-replica", pipeline, "--stage", "make", "--coordinator", head.coordinator)
+    cluster.start(*in_a_container, "sh", *replica)
+    await head.up(3)
+    ip("-n", far_host, "link", "set", "wire", "down")
+    assert [await stream.whole() for stream in streams] == [counting(1000)] * 2
+    assert await head.stream(3).whole() == counting(3)
+    assert 'payloads from "make" come by shm' in head.process.log

@@ -21,8 +21,8 @@ from omni_wire.session import Session
 class Script:
     """A head of the one-stage pipeline, whose replicas say only what the test has them say."""
 
-    def __init__(self, *replicas, **stage_keys):
-        self.pipeline = load_pipeline("synthetic", {"0": stage_keys})
+    def __init__(self, *replicas, source="synthetic", **stage_keys):
+        self.pipeline = load_pipeline(source, {"0": stage_keys})
         self.scheduler = Scheduler(self.pipeline, Random(0))
         self.now, self.sessions, self.submits = 0.0, {}, []
         self.list(dict.fromkeys(replicas, pb.STATUS_UP))
@@ -200,3 +200,27 @@ def test_output_counts_against_the_heads_memory_until_its_caller_has_done_with_i
         script.ask()
     script.scheduler.release(requests[0], script.now)
     assert where(script.ask()) == "a"
+
+
+@pytest.mark.parametrize(("near_load", "expected"), [(0, {"near"}), (1, {"far", "farther"})])
+def test_a_reader_on_the_payloads_host_is_preferred_unless_it_is_busier(tmp_path, near_load, expected):
+    (path := tmp_path / "two.yaml").write_text(
+        "{name: two, stages: [{name: synthetic, engine: synthetic}, {name: read, engine: synthetic}]}"
+    )
+    script = Script("maker", source=str(path))
+    hosts = {"far": "other", "near": "", "farther": "third"}
+    records = [
+        pb.Replica(id=name, address=name, host=host, status=pb.STATUS_UP) for name, host in hosts.items()
+    ]
+    script.scheduler.snapshot("read", records, 0)
+    script.wait(0.1)
+    for name in hosts:
+        script.say(name, wire.Welcome(8, "continue", True, (), None))
+    script.scheduler.fleet.members["near"].others = wire.Others(near_load)
+    chosen = set()
+    for _ in range(30):
+        request = script.ask()
+        script.say("maker", wire.Output(script.submits[-1][1].attempt, [Chunk("x")], 1, pinned=1 << 20))
+        chosen.add(script.submits[-1][0])
+        script.scheduler.release(request, 0)
+    assert chosen == expected

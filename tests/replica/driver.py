@@ -3,26 +3,32 @@
 import asyncio
 import functools
 import itertools
+from collections import Counter
 
-from omni_pipeline import Chunk, Prompt, SamplingParams
+from omni_pipeline import Chunk, Progress, Prompt, SamplingParams
+from omni_pipeline.spec import StageSpec
 from omni_replica.admission import Slot
-from omni_replica.payload import unpack
+from omni_replica.payload.fetcher import Fetcher
+from omni_replica.payload.packing import unpack
 from omni_replica.runner import EngineThread, Runner
 from omni_wire import messages as wire
 
+SPEC = StageSpec(name="test", engine="test", max_output_mib=16)
 engine_thread = functools.cache(EngineThread)
 
 
 class Attempt:
     def __init__(self, runner, slot):
         self.runner, self.slot, self.chunks = runner, slot, []
+        self.fed, self.progress = Counter(), []
         self.ended = asyncio.get_running_loop().create_future()
 
     def order(self, message):
         self.runner.order([(self.slot, message)])
 
     def feed(self, source, text, last=False):
-        self.order(wire.Feed(0, source, [Chunk(text)], last))
+        self.order(wire.Feed(0, source, [Chunk(text)], last, self.fed[source]))
+        self.fed[source] += 1
 
     async def ending(self):
         return await asyncio.wait_for(asyncio.shield(self.ended), 120)
@@ -34,11 +40,11 @@ class Attempt:
 
 class Driver:
     def __init__(self, stage, gives_credit=True):
-        self._runner = Runner(stage, engine_thread(), 1 << 24, self._on_reports)
+        self._runner = Runner(stage, SPEC, engine_thread(), None, Fetcher({}, 1), self._on_reports)
         self._gives_credit = gives_credit
         self._attempts, self._numbers = {}, itertools.count()
 
-    def start(self, prompt="", *, inputs=(), committed=(), seed=0, **params):
+    def start(self, prompt="", *, inputs=(), committed=(), seed=0, checkpoint=None, **params):
         prompt = Prompt(text=prompt) if isinstance(prompt, str) else prompt
         slot = Slot(None, next(self._numbers))
         attempt = self._attempts[slot] = Attempt(self._runner, slot)
@@ -53,6 +59,7 @@ class Driver:
                 inputs,
                 False,
                 list(committed),
+                checkpoint=checkpoint,
             )
         )
         return attempt
@@ -61,6 +68,8 @@ class Driver:
         for slot, event, weight in self._runner.take_reports():
             if weight is None:
                 self._attempts[slot].ended.set_result(event)
+            elif isinstance(event, Progress):
+                self._attempts[slot].progress.append(event)
             elif weight:
                 self._attempts[slot].chunks.append(event)
                 if self._gives_credit:

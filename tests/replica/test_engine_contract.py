@@ -10,8 +10,8 @@ from omni_replica.engines.synthetic import Synthetic
 from omni_replica.engines.transformers import Transformers
 from omni_replica.engines.vllm import Generate
 from omni_replica.engines.whisper import Whisper
-from omni_replica.payload import pack
 from omni_wire import messages as wire
+from omni_wire.items import pack_item
 from tests.replica.driver import Driver
 from tests.replica.tiny import save_language_model
 from tests.vllm.setting import ENVIRONMENT, MODEL, ON_THE_CPU
@@ -80,7 +80,7 @@ async def test_synthetic_checks_the_payload_that_it_is_handed():
     (array,) = (await first.output()).items
     assert array.nbytes == 2**20
     array[1000] = 0
-    for chunks, outcome in [(first.chunks, wire.Done), ([pack(array)[0]], wire.Failed)]:
+    for chunks, outcome in [(first.chunks, wire.Done), ([Chunk(items=(pack_item(array),))], wire.Failed)]:
         second = Driver(Synthetic()).start(inputs=("first",))
         second.order(wire.Feed(0, "first", chunks, True))
         assert isinstance(await second.ending(), outcome)

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from omni_pipeline import Chunk
 from omni_pipeline.settings import Wishes
 from omni_proto.v1 import coordinator_pb2 as pb
-from omni_replica.admission import Admission
+from omni_replica.admission import Admission, Pinned
 from omni_replica.prefix import Prefix
 from omni_wire import messages as wire
 from tests.simulation.network import Connection, Process
 
 CHUNK_WEIGHT = wire.WINDOW // 6  # Heavy, so that a short answer fills a window.
+PAYLOAD_BYTES = 1 << 20
 
 
 def first_tokens(request_id, count):
@@ -27,6 +28,8 @@ class Work:
     credit: int = wire.WINDOW
     position: int = 0
     inputs: dict = field(default_factory=dict)
+    unfetched: dict = field(default_factory=dict)
+    lacking: int = 0
     ended: set = field(default_factory=set)
     repeated: Prefix | None = None
     is_waiting: bool = False
@@ -48,7 +51,7 @@ class Replica(Process):
             drain_grace_s=stage.drain_grace_s,
             stall_timeout_s=stage.stall_timeout_s,
         )
-        self.work, self.heads = {}, {}
+        self.work, self.heads, self.shelf = {}, {}, {}
         self.is_asleep = self._is_settling = False
         self._record = pb.Replica(id=self.id, pipeline="sim", stage=stage.name, address=self.id)
         self._record.status = pb.STATUS_STARTING
@@ -120,17 +123,24 @@ class Replica(Process):
         if isinstance(order, wire.Submit):
             assert not self.is_asleep, "a request reached a stage that is asleep"
             work = self.work[slot] = Work(order, inputs={name: [] for name in order.inputs}, is_waiting=True)
+            work.unfetched = {name: [] for name in order.inputs}
             if self.traits["recovery"] == "continue":
                 work.position = len(order.committed)
+                work.lacking = sum(not chunk.items for chunk in order.committed) if self._pins(work) else 0
             elif self.traits["recovery"] == "replay":
                 work.repeated = Prefix(Chunk.join(order.committed))
         elif (work := self.work.get(slot)) is None:
+            if isinstance(order, wire.Abort):
+                self.shelf.pop(slot, None)
             return
         elif isinstance(order, wire.Credit):
             work.credit += order.weight
         elif isinstance(order, wire.Feed):
-            assert order.source not in work.ended, "input came after its end"
-            work.inputs[order.source] += [chunk.text for chunk in order.chunks]
+            position = len(work.inputs[order.source]) + len(work.unfetched[order.source])
+            if order.start > position:
+                return
+            assert order.source not in work.ended and order.start == position, "input came twice"
+            work.unfetched[order.source] += order.chunks
             if order.last:
                 work.ended.add(order.source)
         else:
@@ -143,18 +153,25 @@ class Replica(Process):
         work = self.work[slot]
         submit, (mischief, _, where) = work.submit, work.submit.prompt.text.partition("@")
         mischief = mischief if where == self.stage.name else None
+        self._fetch(slot, work)
         texts, is_complete = self._output_so_far(work)
         if work.is_aborted or mischief == "fail":
             self._end(slot, wire.Failed(submit.attempt, "as asked", False, None))
         elif mischief == "crash":
             self.world.kills[submit.request_id] += 1
             self.kill()
+        elif work.lacking:
+            items = self._payload(slot, work, work.submit.committed[-work.lacking].text)
+            work.lacking -= 1
+            self.admission.report([(slot, Chunk(items=items), 1)])
+            self.later(self.random.uniform(0, self.traits["step_s"]), self._step, slot)
         elif mischief != "hang" and work.position < len(texts) and work.credit > 0:
             chunk, work.position = Chunk(texts[work.position]), work.position + 1
             if (
                 self.traits["recovery"] == "restart"
             ):  # It promises nothing, so each attempt answers differently.
                 chunk = Chunk(f"{chunk.text}<{self.stage.name}:{submit.attempt}>")
+            chunk = Chunk(chunk.text, items=self._payload(slot, work, chunk.text))
             if chunk := work.repeated.strip(chunk) if work.repeated else chunk:
                 work.credit -= CHUNK_WEIGHT
                 self.admission.report([(slot, chunk, CHUNK_WEIGHT)])
@@ -163,6 +180,36 @@ class Replica(Process):
             self._end(slot, wire.Done(submit.attempt, "stop", None))
         else:
             work.is_waiting = True
+
+    def _pins(self, work):
+        return self.traits["pins"] and work.submit.may_pin
+
+    def _payload(self, slot, work, text):
+        """One for each chunk, with the chunk's text as its content."""
+        if not self._pins(work):
+            return ()
+        held = self.shelf.setdefault(slot, {})
+        held[ticket := self.random.getrandbits(60)] = text
+        self.admission.report([(slot, Pinned(PAYLOAD_BYTES), 0)])
+        return ((b"", (self.id, slot.attempt, ticket)),)
+
+    def _fetch(self, slot, work):
+        for source, chunks in work.unfetched.items():
+            while chunks:
+                for _, (owner, maker, ticket) in chunks[0].items:
+                    producer = self.world.replicas[owner]
+                    found = [held[ticket] for held in producer.shelf.values() if ticket in held]
+                    if not (found and producer.alive) or producer.frozen or producer.cut_off:
+                        missing = wire.Missing(slot.attempt, source, len(work.inputs[source]), maker, "gone")
+                        self.admission.report([(slot, missing, 0)])
+                        chunks.clear()
+                        work.ended.discard(source)
+                        break
+                    assert found == [chunks[0].text], "a payload is in the place of another"
+                else:
+                    chunk = chunks.pop(0)
+                    assert chunk.items or not self.world.pipeline.stage(source).engine_args["pins"]
+                    work.inputs[source].append(chunk.text)
 
     def _output_so_far(self, work):
         if not work.inputs:
@@ -175,5 +222,6 @@ class Replica(Process):
         return texts, is_complete
 
     def _end(self, slot, ending):
-        del self.work[slot]
+        if self.work.pop(slot).is_aborted or isinstance(ending, wire.Failed):
+            self.shelf.pop(slot, None)
         self.admission.report([(slot, ending, None)])

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 from omni_coordinator.registry import Registry
-from omni_head.core import recovery
+from omni_head.core import payloads, recovery
 from omni_head.core.scheduler import Scheduler
 from omni_replica.admission import Admission
 from omni_wire import messages
@@ -25,7 +25,7 @@ def test_invariants_hold_for_hundreds_of_seeds():
             endings += World(seed).run()
         except Exception as error:
             raise AssertionError(f"python -m tests.simulation --first {seed} --seeds 1") from error
-    assert {"whole", "resumed", "aborted", "crash", "hang", "fail", "not resumable"} <= set(endings)
+    assert {"whole", "resumed", "remade", "aborted", "crash", "hang", "fail", "not resumable"} <= set(endings)
 
 
 def test_a_seed_repeats_exactly():
@@ -58,6 +58,8 @@ def forget_a_newer_hold(admission, settings, is_asleep, *_):
             "still holds|still counts|have not ended",
         ),
         (Admission, "settled", forget_a_newer_hold, "is asleep|have not ended|do not agree"),
+        (Scheduler, "_unpin", lambda self, run: payloads.unpin(run), "still holds"),
+        (Scheduler, "_remake", lambda *_: None, "have not ended"),
         (Registry, "detach", lambda self, report: None, "the store is wrong"),
     ],
 )

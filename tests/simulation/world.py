@@ -68,11 +68,13 @@ class World:
                 lb_policy=random.choice(list(POLICIES)),
                 max_concurrency=random.choice([1, 1, 2, 8]),
                 max_queue=random.choice([2, 100]),
+                max_pinned_mib=random.choice([28, 28, 1000]),
                 stall_timeout_s=4,
                 drain_grace_s=random.choice([0.1, 2]),
                 engine_args={
                     "recovery": random.choice(["continue", "continue", "replay", "restart"]),
                     "streams": random.random() < 0.7,
+                    "pins": random.random() < 0.4,
                     "step_s": random.choice([0.002, 0.05, 0.15]),
                 },
             )
@@ -127,7 +129,7 @@ class World:
                 self.slow_until = self.clock.now + length / 4
 
     def _wake(self, stage):
-        """Through any one head. Its wish is lost if that head dies first, so an operator looks again."""
+        """Through any one head. A wish may be lost with its head, or turn up late, so it keeps looking."""
         copies = [head.scheduler.pools[stage].settings for head in self.heads]
         copies += [
             r.admission.standing.settings for r in self.replicas.values() if r.alive and r.stage.name == stage
@@ -135,8 +137,7 @@ class World:
         if any(Wishes(copy).holds for copy in copies):
             head = self.random.choice(self.heads)
             head.do(head.wish, stage, None)
-        if any(each.frozen for each in self.heads) or any(Wishes(copy).holds for copy in copies):
-            self.clock.at(self.clock.now + 3, self._wake, stage)
+        self.clock.at(max(self.clock.now + 3, STORM_S), self._wake, stage)
 
     def _replace_the_dead(self):
         for stage in self.pipeline.stages:
@@ -161,7 +162,7 @@ class World:
                 return f"requests {[request.id for request in scheduler.requests]} have not ended"
             if {m.id for pool in scheduler.pools.values() for m in pool.up} != set(replicas):
                 return "a head's membership is wrong"
-            if any(m.load or m.suspects for m in scheduler.fleet.members.values()):
+            if any(m.load or m.suspects or m.pins or m.pinned for m in scheduler.fleet.members.values()):
                 return "a head still counts work"
             if scheduler.held or scheduler.unreleased:
                 return "a head still holds memory"
@@ -173,7 +174,7 @@ class World:
                 return "settings do not agree"
             if any(pool.queue for pool in scheduler.pools.values()):
                 return "a queue is not empty"
-        if any(r.work or len(r.admission.peers) != len(self.heads) for r in replicas.values()):
+        if any(r.work or r.shelf or len(r.admission.peers) != len(self.heads) for r in replicas.values()):
             return "a replica still holds something"
         if set(self.store.records) != set(replicas) or any(c.registry.writes() for c in self.coordinators):
             return "the store is wrong"
@@ -187,12 +188,14 @@ class World:
         if error is None:
             whole = {step.stage.name: caller.expected[step.stage.name] for step in self.route if step.output}
             assert not mischief and caller.received == whole, f"{request.id} ended well, but is not whole"
+            if any(run.remakes for run in request.runs.values()):
+                return "remade"
             return "resumed" if any(run.losses for run in request.runs.values()) else "whole"
         if isinstance(error, Aborted):
             return "aborted"
         if mischief:
             return mischief
-        if "cannot resume" in str(error):
+        if "cannot resume" in str(error) or "payloads again" in str(error):
             assert self.faults or self.kills, f"{request.id} was cut off with no fault: {error}"
             return "not resumable"
         # Nothing but a storm may cost an innocent request that could resume.

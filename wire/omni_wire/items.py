@@ -1,5 +1,8 @@
 """Any value that a stage hands on, as bytes. A head that only serves HTTP never opens one."""
 
+import math
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -8,22 +11,68 @@ import numpy as np
 _ARRAY = 1
 
 
-def _encode_other(value: object) -> object:
-    if isinstance(value, np.generic):
-        return value.item()
-    if isinstance(value, str):  # A subclass of it.
-        return str.__str__(value)
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-        return msgspec.msgpack.Ext(
-            _ARRAY, msgspec.msgpack.encode((value.dtype.str, value.shape, value.tobytes()))
-        )
-    raise TypeError(f"a value of type {type(value).__name__} cannot be sent")
+class Layout(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """An array without its content, which is in C order."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    device: str | None
+    """A tensor's type of device. None for a NumPy array."""
+
+    @classmethod
+    def of(cls, value: Any) -> "Layout | None":
+        if isinstance(value, np.ndarray):
+            is_plain = not (value.dtype.hasobject or value.dtype.names or np.ma.isMaskedArray(value))
+            is_plain &= np.dtype(value.dtype.str) == value.dtype
+            return cls(value.dtype.str, value.shape, None) if is_plain else None
+        torch = sys.modules.get("torch")  # Nothing can have made a tensor without it.
+        if torch and isinstance(value, torch.Tensor) and value.layout is torch.strided:
+            dtype = str(value.dtype).removeprefix("torch.")
+            return None if value.is_quantized else cls(dtype, tuple(value.shape), value.device.type)
+        return None
 
 
-def _decode_array(code: int, data: memoryview) -> Any:
-    dtype, shape, content = msgspec.msgpack.decode(data, type=tuple[str, tuple[int, ...], bytearray])
-    return np.frombuffer(content, dtype).reshape(shape)
+def host_bytes(array: Any) -> np.ndarray:
+    """The content of an array or tensor, as one row of bytes. It is a view where it can be."""
+    if isinstance(array, np.ndarray):
+        return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    torch = sys.modules["torch"]
+    flat = array.detach().resolve_conj().resolve_neg().cpu().contiguous().reshape(-1)
+    # A row of one element counts as contiguous whatever its stride, which `view` does not accept.
+    return np.asarray(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy())
 
 
-pack_item = msgspec.msgpack.Encoder(enc_hook=_encode_other).encode
-unpack_item = msgspec.msgpack.Decoder(ext_hook=_decode_array).decode
+def as_numpy(layout: Layout, content: np.ndarray) -> np.ndarray:
+    """NumPy has no bfloat16, so that is widened to float32."""
+    if layout.dtype == "bfloat16":
+        return (content.view(np.uint16).astype(np.uint32) << 16).view(np.float32).reshape(layout.shape)
+    if not math.prod(layout.shape):
+        return np.empty(layout.shape, layout.dtype)
+    return content.view(layout.dtype).reshape(layout.shape)
+
+
+def pack_item(item: Any, place: Callable[[Any, Layout], Any] | None = None) -> bytes:
+    """Where an array's content is not to be included, `place` returns what stands for it."""
+
+    def encode_other(value: Any) -> object:
+        if isinstance(value, np.generic):
+            return value.item()
+        if isinstance(value, str):  # A subclass of it.
+            return str.__str__(value)
+        if (layout := Layout.of(value)) is None:
+            kind = f" with dtype {value.dtype}" if hasattr(value, "dtype") else ""
+            raise TypeError(f"a value of type {type(value).__name__}{kind} cannot be sent")
+        content = place(value, layout) if place else host_bytes(value).data
+        return msgspec.msgpack.Ext(_ARRAY, msgspec.msgpack.encode((layout, content)))
+
+    return msgspec.msgpack.encode(item, enc_hook=encode_other)
+
+
+def unpack_item(data: bytes, build: Callable[[Layout, Any], Any] = as_numpy) -> Any:
+    """`build` is given each array's content as a row of bytes, or else what stands for it."""
+
+    def decode_array(code: int, data: memoryview) -> Any:
+        layout, content = msgspec.msgpack.decode(data, type=tuple[Layout, bytearray | tuple[int, ...]])
+        return build(layout, content if isinstance(content, tuple) else np.frombuffer(content, np.uint8))
+
+    return msgspec.msgpack.decode(data, ext_hook=decode_array)

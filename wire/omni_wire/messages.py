@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from omni_pipeline import Chunk, Prompt, SamplingParams
+from omni_pipeline import Chunk, Progress, Prompt, SamplingParams
 from omni_pipeline.settings import Setting
 from omni_pipeline.spec import FinishReason, Recovery
 
@@ -68,6 +68,9 @@ class Submit(_Message, frozen=True, tag=1):
     is_rerun: bool = False
     priority: int = 0
     trace_headers: dict[str, str] | None = None
+    may_pin: bool = False
+    """Its items go only to other stages, so large ones stay on the replica."""
+    checkpoint: bytes | None = None
 
 
 class Feed(_Message, frozen=True, tag=2):
@@ -75,6 +78,8 @@ class Feed(_Message, frozen=True, tag=2):
     source: str
     chunks: list[Chunk]
     last: bool
+    start: int = 0
+    """The place of the first of these among the source's chunks."""
 
 
 class Credit(_Message, frozen=True, tag=3):
@@ -83,7 +88,7 @@ class Credit(_Message, frozen=True, tag=3):
 
 
 class Abort(_Message, frozen=True, tag=4):
-    """Not answered: the head has already forgotten the attempt."""
+    """Not answered: the head has already forgotten the attempt. It also frees what the attempt pinned."""
 
     attempt: int
 
@@ -132,13 +137,21 @@ class Mismatch(_Message, frozen=True, tag=11):
 
 
 class Output(Struct, array_like=True, gc=False, tag=12):
-    """Grows until its frame is sent. With no chunks, it says that a replay is getting on."""
+    """Grows until its frame is sent. With no chunks, it says that the attempt is getting on.
+
+    An item is packed bytes. One whose arrays stay on the replica is a pair: the packed item without
+    their content, and where to fetch that.
+    """
 
     attempt: int
     chunks: list[Chunk]
     weight: int
     can_resume: bool = True
     """If false, this attempt's recovery is "restart", whatever its stage's is."""
+    pinned: int = 0
+    """Bytes that the replica has begun to hold. It holds them past a Done, until an Abort."""
+    progress: Progress | None = None
+    """Its checkpoint is packed as an item."""
 
 
 class Usage(Struct, frozen=True, array_like=True, gc=False):
@@ -210,7 +223,17 @@ class Standing(_Message, frozen=True, tag=20):
     outcomes: dict[str, Outcome] = {}
 
 
+class Missing(_Message, frozen=True, tag=21):
+    """A payload could not be fetched. The attempt waits to be fed again from this chunk on."""
+
+    attempt: int
+    source: str
+    chunk: int
+    maker: int
+    """The attempt that pinned it."""
+    reason: str
+
+
+AttemptNews = Output | Done | Failed | Returned | Missing
 ToReplica = Hello | Submit | Feed | Credit | Abort | Ping | Acquit | Settle | Call
-ToHead = (
-    Welcome | Mismatch | Output | Done | Failed | Returned | Draining | Goodbye | Pong | Result | Standing
-)
+ToHead = AttemptNews | Welcome | Mismatch | Draining | Goodbye | Pong | Result | Standing

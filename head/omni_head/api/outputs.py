@@ -87,7 +87,7 @@ class OmniOutput:
 
 
 def output_of(pipeline: Pipeline, run: Run, chunk: Chunk, *, finished: bool, whole: bool) -> OmniOutput:
-    request, items = run.request, chunk.items
+    request, items = run.request, () if run.hands_items_on else chunk.items
     if items:
         from omni_wire.items import unpack_item
 

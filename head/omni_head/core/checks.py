@@ -8,6 +8,7 @@ _CARRIERS = {
     "text": ("text", "a str"),
     "audio": ("audio", "an Audio"),
     "image": ("images", "an Image"),
+    "video": ("videos", "a Video"),
     "embedding": ("embedding", "a Chunk with an embedding"),
 }
 

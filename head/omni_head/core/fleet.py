@@ -47,7 +47,6 @@ class HangUp(NamedTuple):
 
 
 Action = Dial | Send | Knock | HangUp
-AttemptNews = wire.Output | wire.Done | wire.Failed | wire.Returned
 
 
 class Fleet:
@@ -55,7 +54,7 @@ class Fleet:
         self,
         pipeline: Pipeline,
         pools: dict[str, StagePool],
-        on_news: Callable[[Member, AttemptNews, float], None],
+        on_news: Callable[[Member, wire.AttemptNews, float], None],
         on_lost: Callable[[Member, float], None],
         on_settings: Callable[[str, Settings, float], None],
     ) -> None:
@@ -99,7 +98,7 @@ class Fleet:
         else:
             member.others, member.is_quiet = frame.others or member.others, False
             for message in frame.messages:
-                if isinstance(message, AttemptNews):
+                if isinstance(message, wire.AttemptNews):
                     self._on_news(member, message, now)
                 elif member.session is session:
                     self._handle(member, message, now)

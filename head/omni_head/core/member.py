@@ -58,6 +58,9 @@ class Member:
     runs: dict[int, Run] = field(default_factory=dict)
     suspects: dict[Run, None] = field(default_factory=dict)
     """The runs here that have strikes."""
+    pins: dict[Run, None] = field(default_factory=dict)
+    """The runs whose payloads it holds for this head."""
+    pinned: int = 0
     others: Others = field(default_factory=Others)
     capacity: int = 0
     takes_work: bool = False

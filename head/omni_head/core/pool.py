@@ -5,7 +5,7 @@ import logging
 from collections.abc import Collection, Iterator
 from operator import attrgetter
 
-from omni_head.core import recovery
+from omni_head.core import payloads, recovery
 from omni_head.core.member import Member
 from omni_head.core.request import Run
 from omni_loadbalancer import LoadBalancer
@@ -36,6 +36,8 @@ class StagePool:
         self.wishes = Wishes(self.settings)
         self.paused_at: float | None = None
         """Requests that had begun by then may finish, unless the stage is held too."""
+        self.has_pinned = False
+        """Until then, no pick has to look at each replica's budget."""
         self._balancer = balancer
         self._balancer_has_failed = False
         self._free: list[Member] = []
@@ -132,6 +134,8 @@ class StagePool:
             return None
         if run.attempts or run.params.lora:
             candidates = [member for member in candidates if recovery.may_run_on(run, member)]
+        if self.has_pinned:
+            candidates = [member for member in candidates if payloads.has_room(run, member)]
         shared = request.family.get(run.name) if request.family else None
         if shared is not None and shared in self.up and recovery.has_its_weights(run, shared):
             return shared if shared in candidates else None
@@ -148,7 +152,8 @@ class StagePool:
             return None
         if request.job.session_id is not None:
             return pick_for_session(request.job.session_id, candidates)
-        return self._ask_balancer(run, candidates)
+        chosen = self._ask_balancer(run, candidates)
+        return payloads.nearest(run, chosen, candidates) if run.step.inputs else chosen
 
     def _ask_balancer(self, run: Run, candidates: list[Member]) -> Member:
         try:

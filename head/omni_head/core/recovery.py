@@ -43,7 +43,7 @@ def strike(run: Run, now: float) -> bool:
     """False if the run has had all of its chances."""
     run.strikes += 1
     run.losses += 1
-    run.lost_at, run.furthest = now, max(run.furthest, run.log_weight)
+    run.lost_at, run.furthest = now, max(run.furthest, run.reach)
     return run.strikes < MAX_STRIKES and run.losses < MAX_LOSSES
 
 
@@ -58,7 +58,12 @@ def prepare_rerun(run: Run, attempt: Attempt, cause: str) -> StageFailed | None:
             f'stage "{run.name}" was cut off in the middle of its output ({cause}), '
             'and cannot resume, because for this request its recovery is "restart"'
         )
-    if attempt.recovery == "restart":
-        run.log, run.log_weight = [], 0
-    run.revision = attempt.revision if run.log else None
+    if attempt.recovery == "restart" and run.log:
+        forget_output(run)
+    run.revision = attempt.revision if run.log or run.checkpoint else None
     return None
+
+
+def forget_output(run: Run) -> None:
+    run.log, run.log_weight, run.was_read, run.done = [], 0, False, None
+    run.first_pinned = run.lost = run.checkpoint = run.revision = None

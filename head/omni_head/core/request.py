@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Mapping
 from enum import Enum
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from omni_pipeline import Chunk, OmniError, Prompt, SamplingParams
+from omni_pipeline import Chunk, OmniError, Progress, Prompt, SamplingParams
 from omni_pipeline.route import Route, Step
 from omni_pipeline.spec import FinishReason, Recovery
 from omni_wire.messages import Done, Usage
@@ -60,6 +61,11 @@ class Attempt(msgspec.Struct, eq=False):
     """Weight received, for which no credit has been given yet."""
     further_since: float | None = None
     """When it passed the furthest point of the attempts that were lost."""
+    pinned: int = 0
+    misses: int = 0
+    """How often a reader could not fetch what it pinned."""
+    remade: tuple[Any, ...] = ()
+    """The items that it has made so far for the first of the lost chunks."""
 
 
 class StreamedPrompt(msgspec.Struct, eq=False):
@@ -70,6 +76,7 @@ class StreamedPrompt(msgspec.Struct, eq=False):
     phase: Phase = Phase.RUNNING
     log: list[Chunk] = []
     was_read: bool = False
+    lost: None = None
 
 
 class Run(msgspec.Struct, eq=False):
@@ -92,6 +99,17 @@ class Run(msgspec.Struct, eq=False):
     taken: int = 0
     """How much of the log the caller has."""
     was_read: bool = False
+    progress: Progress | None = None
+    """The furthest that any attempt has reported."""
+    checkpoint: bytes | None = None
+
+    maker: Attempt | None = None
+    """The last attempt that pinned payloads."""
+    first_pinned: int | None = None
+    """The first chunk of the log that has one."""
+    lost: deque[int] | None = None
+    """The chunks whose items the next attempt has to make again. Nobody is fed these until it has."""
+    remakes: int = 0
 
     starved_since: float | None = None
     """When it last began to wait with no replica that could ever take it."""
@@ -110,6 +128,29 @@ class Run(msgspec.Struct, eq=False):
     first_output_at: float | None = None
     done_at: float | None = None
     last_replica: str | None = None
+
+    @property
+    def reach(self) -> int:
+        """Grows as the run gets further."""
+        return self.log_weight + (self.progress.done if self.progress else 0)
+
+    @property
+    def readers(self) -> list[Run]:
+        return [run for run in self.request.runs.values() if self.name in run.step.inputs]
+
+    @property
+    def downstream(self) -> list[Run]:
+        """Its readers, their readers, and so on."""
+        names = {self.name}
+        for run in self.request.runs.values():
+            if not names.isdisjoint(run.step.inputs):
+                names.add(run.name)
+        return [run for run in self.request.runs.values() if run.name in names and run is not self]
+
+    @property
+    def hands_items_on(self) -> bool:
+        """Its items are for later stages, and not for the caller."""
+        return len(self.request.runs) > 1 and self.step.output != "latent" and bool(self.readers)
 
     @property
     def rank(self) -> tuple[int, int]:

@@ -8,14 +8,14 @@ import itertools
 from collections.abc import Iterable, Sequence
 from random import Random
 
-from omni_head.core import checks, recovery, watchdog
-from omni_head.core.fleet import Action, AttemptNews, Fleet
+from omni_head.core import checks, payloads, recovery, watchdog
+from omni_head.core.fleet import Action, Fleet
 from omni_head.core.member import Member
 from omni_head.core.pool import StagePool
 from omni_head.core.request import CALLER, Attempt, Delivery, Job, Phase, Request, Run, StreamedPrompt
 from omni_head.core.submitting import submit_for
 from omni_loadbalancer.policies import DEFAULT_POLICY, find_policy
-from omni_pipeline import Chunk
+from omni_pipeline import Chunk, Progress
 from omni_pipeline.errors import Aborted, InvalidRequest, OmniError, Overloaded, StageFailed, TimedOut
 from omni_pipeline.sampling import NO_PARAMS
 from omni_pipeline.settings import Settings
@@ -44,6 +44,8 @@ class Scheduler:
         self._numbers = itertools.count()
         self._pulse = Pulse()
         self._woken: dict[Request, None] = {}
+        self._wanted: dict[Run, str] = {}
+        """Runs whose lost payloads a reader waits for, each with the cause."""
 
     # From callers
 
@@ -179,10 +181,15 @@ class Scheduler:
         run.pool.enqueue(run)
 
     def _dispatch(self, now: float) -> None:
-        for pool in self.pools.values():
-            if pool.queue:
-                for run, member in pool.placements(now):
-                    self._start(run, member, now)
+        while True:
+            while self._wanted:
+                self._remake(*self._wanted.popitem(), now)
+            for pool in self.pools.values():
+                if pool.queue:
+                    for run, member in pool.placements(now):
+                        self._start(run, member, now)
+            if not self._wanted:
+                return
 
     def _start(self, run: Run, member: Member, now: float) -> None:
         assert member.welcome is not None
@@ -210,11 +217,18 @@ class Scheduler:
             self._feed(attempt, request.source(source), now)
 
     def _feed(self, attempt: Attempt, source: Run | StreamedPrompt, now: float) -> None:
-        chunks, last = source.log[attempt.fed[source.name] :], source.phase is Phase.DONE
-        if chunks or last:
-            self.fleet.send(attempt.member, wire.Feed(attempt.id, source.name, chunks, last))
+        if (start := attempt.fed.get(source.name)) is None:
+            return
+        end, last = len(source.log), source.phase is Phase.DONE
+        if source.lost and (end := payloads.readable_until(source, start)) < len(source.log):
+            last = False
+            self._wanted.setdefault(source, "they were lost with their replica, or freed")
+        if end > start or last:
+            self.fleet.send(
+                attempt.member, wire.Feed(attempt.id, source.name, source.log[start:end], last, start)
+            )
             source.was_read, attempt.active_at = True, now
-            attempt.fed[source.name] = len(source.log)
+            attempt.fed[source.name] = end
             if last:
                 del attempt.fed[source.name]
 
@@ -233,7 +247,7 @@ class Scheduler:
 
     # What attempts report
 
-    def _on_news(self, member: Member, news: AttemptNews, now: float) -> None:
+    def _on_news(self, member: Member, news: wire.AttemptNews, now: float) -> None:
         run = member.runs.get(news.attempt)
         if run is None or run.attempt is None:  # It was aborted while this was on its way.
             return
@@ -243,54 +257,80 @@ class Scheduler:
             self._finish(run, member, news, now)
         elif isinstance(news, wire.Failed):
             self._fail(run, run.attempt, news, now)
+        elif isinstance(news, wire.Missing):
+            self._feed_again(run, run.attempt, news, now)
         else:
             self._rerun(run, self._detach(run), f"replica {member.id} has left", now)
 
     def _commit(self, run: Run, attempt: Attempt, output: wire.Output, now: float) -> None:
         request, limit = run.request, run.step.stage.max_output_mib
-        if not run.log:
-            run.first_output_at = now
+        chunks, weight = output.chunks, output.weight
         if not output.can_resume:
             attempt.recovery = "restart"
-        run.log += output.chunks
-        run.log_weight += output.weight
+        if output.pinned or run.maker:
+            try:
+                chunks = payloads.take_in(run, attempt, chunks, output.pinned)
+            except StageFailed as error:
+                self._end(request, error)
+                return
+            if weight and not chunks:  # They only replace what was lost, so the caller has no more to read.
+                self.fleet.send(attempt.member, wire.Credit(attempt.id, weight))
+                weight = 0
+        if output.progress:
+            self._note_progress(run, output.progress)
+        if chunks:
+            if not run.log:
+                run.first_output_at = now
+            run.log += chunks
+            run.log_weight += weight
         if run.log_weight > limit * 2**20:
             self._end(request, StageFailed(f'stage "{run.name}" made over {limit:g} MiB (max_output_mib)'))
             return
-        self._hold(request, output.weight)
+        self._hold(request, weight)
         if request.is_buffered and self._is_short_of_memory():
             self._end(
                 request, Overloaded("the client reads too slowly, and the head can hold no more for it")
             )
             return
         attempt.active_at = now
-        attempt.owed += output.weight
+        attempt.owed += weight
         if run.strikes:
-            if attempt.further_since is None and run.log_weight > run.furthest:
+            if attempt.further_since is None and run.reach > run.furthest:
                 attempt.further_since = now
             self._acquit_if_harmless(run, attempt, now)
         if run.step.output and request.job.stream:
             self._woken[request] = None
-            request.untaken += output.weight
+            request.untaken += weight
             if request.untaken >= _CREDIT_BATCH and request.behind_since is None and not request.is_buffered:
                 request.behind_since = now
         if attempt.owed >= _CREDIT_BATCH and request.behind_since is None:
             self._credit(attempt)
-        if len(request.runs) > 1:
+        if len(request.runs) > 1 and output.chunks:
             self._pass_downstream(run, now)
+
+    def _note_progress(self, run: Run, progress: Progress) -> None:
+        if progress.checkpoint is not None and not run.lost:
+            self._hold(run.request, len(progress.checkpoint) - len(run.checkpoint or b""))
+            run.checkpoint = progress.checkpoint
+        if run.progress is None or progress.done > run.progress.done:
+            run.progress = Progress(progress.done, progress.total)
+            if run.request.job.stream:
+                self._woken[run.request] = None
 
     def _finish(self, run: Run, member: Member, done: wire.Done, now: float) -> None:
         member.served += 1
         member.breaker.succeeded()
-        self._detach(run)
-        run.phase, run.done, run.done_at = Phase.DONE, done, now
-        if error := checks.wrong_kind_of_output(run):
+        self._detach(run, keep_pin=True)
+        run.phase, run.done, run.done_at = Phase.DONE, run.done or done, now
+        if error := payloads.not_made_again(run) if run.lost else checks.wrong_kind_of_output(run):
             self._end(run.request, error)
         elif run.request.has_all_output:
             self._end(run.request, None)
         else:
             if run.step.output and run.request.job.stream:
                 self._woken[run.request] = None
+            for source in payloads.no_longer_needed(run):
+                self._unpin(source)
             self._pass_downstream(run, now)
 
     def _fail(self, run: Run, attempt: Attempt, failed: wire.Failed, now: float) -> None:
@@ -313,6 +353,8 @@ class Scheduler:
     # Losing attempts
 
     def _on_lost(self, member: Member, now: float) -> None:
+        for run in list(member.pins):
+            payloads.unpin(run)
         if member.runs:
             for other in member.pool.up:
                 self.fleet.ping(other, now)
@@ -383,6 +425,45 @@ class Scheduler:
             elif run.phase is Phase.QUEUED and (error := watchdog.starvation_error(run, now)):
                 self._end(request, error)
 
+    # Losing payloads
+
+    def _feed_again(self, run: Run, attempt: Attempt, missing: wire.Missing, now: float) -> None:
+        source = run.request.runs[missing.source]
+        if (maker := source.maker) and maker.id == missing.maker and payloads.is_pinned(source):
+            maker.misses += 1
+            if maker.misses >= payloads.MAX_MISSES:
+                source.avoid = maker.member
+                if source.attempt is maker:
+                    self._abort(source)
+                    source.phase = Phase.DONE  # So that it counts as a remake.
+                self._unpin(source)
+                self._wanted[source] = f"{attempt.member.id} cannot fetch them: {missing.reason}"
+        attempt.fed[source.name] = missing.chunk
+        self._feed(attempt, source, now)
+
+    def _remake(self, run: Run, cause: str, now: float) -> None:
+        if run.request.has_ended or run.phase is not Phase.DONE or not run.lost:
+            return
+        assert run.maker is not None
+        run.remakes += 1
+        afresh = [run, *run.downstream] if run.maker.recovery == "restart" else []
+        if run.remakes > payloads.MAX_REMAKES or any(each.taken for each in afresh):
+            why = (
+                'its recovery is "restart"' if run.remakes <= payloads.MAX_REMAKES else "it has tried enough"
+            )
+            message = f'stage "{run.name}" cannot make its payloads again, because {why} ({cause})'
+            self._end(run.request, StageFailed(message))
+            return
+        run.revision = run.maker.revision
+        for each in afresh:
+            self._stop(each, Phase.PENDING)
+            recovery.forget_output(each)
+        self._enqueue(run, now)
+
+    def _unpin(self, run: Run) -> None:
+        if run.maker and payloads.unpin(run):
+            self.fleet.send(run.maker.member, wire.Abort(run.maker.id))
+
     # Memory, and callers that read slowly
 
     def _hold(self, request: Request, weight: int) -> None:
@@ -422,7 +503,9 @@ class Scheduler:
         self.fleet.send(attempt.member, wire.Abort(attempt.id))
         return attempt
 
-    def _detach(self, run: Run) -> Attempt:
+    def _detach(self, run: Run, keep_pin: bool = False) -> Attempt:
+        if run.maker and not keep_pin:
+            payloads.unpin(run)
         attempt, run.attempt, run.phase = run.attempt, None, Phase.PENDING
         assert attempt is not None
         del attempt.member.runs[attempt.id]
@@ -435,10 +518,15 @@ class Scheduler:
             return
         request.has_ended, request.error, request.behind_since = True, error, None
         for run in request.runs.values():
-            if run.attempt:
-                self._abort(run)
-            elif run.phase is Phase.QUEUED:
-                run.pool.dequeue(run)
-            run.phase = Phase.DONE
+            self._stop(run, Phase.DONE)
         del self.requests[request]
         self._woken[request] = None
+
+    def _stop(self, run: Run, phase: Phase) -> None:
+        if run.attempt:
+            self._abort(run)
+        elif run.phase is Phase.QUEUED:
+            run.pool.dequeue(run)
+        elif run.maker:
+            self._unpin(run)
+        run.phase = phase

@@ -1,5 +1,6 @@
 """What a replica is told when an attempt starts."""
 
+from omni_head.core import payloads
 from omni_head.core.request import Attempt, Run
 from omni_wire.messages import Submit
 
@@ -19,9 +20,11 @@ def submit_for(run: Run, attempt: Attempt, asked: tuple[str, ...]) -> Submit:
         request.seed if run.params.seed is None else run.params.seed,
         step.inputs,
         job.prompt.audio is not None,
-        run.log[:],
+        payloads.committed(run),
         run.strikes,
         bool(run.losses or run.log),
         job.priority,
         job.trace_headers,
+        run.hands_items_on,
+        run.checkpoint,
     )

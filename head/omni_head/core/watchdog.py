@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from omni_head.core import payloads
 from omni_head.core.request import Attempt, Phase, Request, Run
 from omni_pipeline.errors import InvalidRequest, OmniError, StageFailed, TimedOut, Unavailable, unknown
 
@@ -14,6 +15,8 @@ def waiting_for(run: Run) -> str | None:
             return "input"
         case Phase.QUEUED if run.pool.wishes.sleep or run.pool.wishes.pause:
             return "wake_up" if run.pool.wishes.sleep else "resume_generation"
+        case Phase.QUEUED if run.pool.up and not any(payloads.has_room(run, each) for each in run.pool.up):
+            return "payload budget"
         case Phase.QUEUED:
             return "slot" if run.pool.could_serve(run) else "replica"
         case Phase.DONE:

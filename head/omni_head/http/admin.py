@@ -83,6 +83,7 @@ def _replica(member: Member) -> dict[str, Any]:
         "served": member.served,
         "load": member.load,
         "capacity": member.capacity,
+        "pinned_bytes": member.pinned,
         "revision": member.welcome and member.welcome.revision,
         "loras": sorted(member.standing.loras),
         "dropped_frames": member.dropped_frames.total(),
@@ -111,4 +112,5 @@ def _run(run: Run) -> dict[str, Any]:
         "waiting_for": waiting_for(run),
         "attempts": run.attempts,
         "chunks": len(run.log),
+        "progress": run.progress and [run.progress.done, run.progress.total],
     }

@@ -1,6 +1,7 @@
 """A stage with no model, for benchmarks, drills, and trying a deployment."""
 
 import asyncio
+import functools
 import os
 import time
 from collections.abc import AsyncIterator
@@ -42,7 +43,10 @@ class Synthetic(Stage):
     async def run(self, request: Request) -> AsyncIterator[Chunk]:
         if self._fail_on or self._crash_on or self._hang_on:
             await self._misbehave(request)
-        payload = self._payload if self._payload and not request.committed else ()
+        payload = () if request.committed.items else self._payload
+        if payload and request.committed:
+            yield Chunk(items=payload)
+            payload = ()
         if request.sources:
             async for chunk in self._pass_on(request):
                 if self._token_s:
@@ -87,5 +91,6 @@ class Synthetic(Stage):
             await asyncio.Future()
 
 
+@functools.lru_cache(2)
 def _pattern(length: int) -> np.ndarray:
     return np.arange(length, dtype=np.uint32)

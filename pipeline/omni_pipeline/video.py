@@ -1,0 +1,25 @@
+"""Video files, through PyAV. These calls block: keep them off an event loop."""
+
+import io
+from collections.abc import Sequence
+from fractions import Fraction
+
+import av
+import PIL.Image
+
+from omni_pipeline.chunk import Video
+
+
+def encode(frames: Sequence[PIL.Image.Image], fps: float) -> Video:
+    """H.264 with 4:2:0 colour, which every player has. That needs even sides, so an odd one is scaled."""
+    if not frames:
+        raise ValueError("a video needs at least one frame")
+    file = io.BytesIO()
+    with av.open(file, "w", format="mp4") as container:
+        stream = container.add_stream("h264", Fraction(fps).limit_denominator(1001), {"crf": "18"})
+        stream.width, stream.height = (side + side % 2 for side in frames[0].size)
+        stream.pix_fmt = "yuv420p"
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_image(frame.convert("RGB"))))  # type: ignore[no-untyped-call]
+        container.mux(stream.encode())
+    return Video(file.getvalue())

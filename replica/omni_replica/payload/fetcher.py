@@ -1,0 +1,106 @@
+"""The consumer's side: finds the best transport to each producer, and gets a copy of a payload."""
+
+import logging
+import socket
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from omni_pipeline.catalog import BUILTIN_TRANSPORTS
+from omni_pipeline.errors import StageFailed
+from omni_replica.payload.channel import Ask, Channel, Parcel, Refusal
+from omni_replica.payload.spares import Spares
+from omni_replica.payload.tensors import on_device
+from omni_replica.payload.transports import Unusable, load_transport
+
+log = logging.getLogger(__name__)
+
+_IDLE_S = 10
+_MAX_IDLE_CONNECTIONS = 64
+
+
+class Unreachable(Exception):
+    def __init__(self, parcel: Parcel, error: OSError) -> None:
+        super().__init__(f"{parcel.address}: {error.strerror or error}")
+        self.maker = parcel.maker
+
+
+class _Line:
+    """A connection to a producer, and what has been found out about that producer."""
+
+    def __init__(self) -> None:
+        self.channel: Channel | None = None
+        self.unusable: set[tuple[str, str]] = set()
+
+    def hang_up(self) -> None:
+        if self.channel:
+            self.channel.close()
+        self.channel = None
+
+
+class Fetcher:
+    """For any thread. `named` has the transport of each input that names one."""
+
+    def __init__(self, named: Mapping[str, str], timeout_s: float) -> None:
+        self._named, self._timeout_s = named, timeout_s
+        self._transports = {name: load_transport(name) for name in {*BUILTIN_TRANSPORTS, *named.values()}}
+        self._lines = Spares(_Line.hang_up, _IDLE_S, _MAX_IDLE_CONNECTIONS)
+        self._announced: set[tuple[str, str]] = set()
+
+    def fetch(self, parcel: Parcel, source: str) -> Any:
+        """Its bytes. Blocks. Raises Unreachable, or StageFailed if a named transport cannot work."""
+        producer = parcel.address, parcel.local_name
+        line = self._lines.take(producer) or _Line()
+        try:
+            content = self._by_any_transport(parcel, source, line)
+        except BaseException as error:
+            line.hang_up()
+            if isinstance(error, OSError):
+                raise Unreachable(parcel, error) from None
+            raise
+        self._lines.put(producer, line)
+        return on_device(content, parcel.device)
+
+    def _by_any_transport(self, parcel: Parcel, source: str, line: _Line) -> Any:
+        names = [name for name in BUILTIN_TRANSPORTS if name != "cuda-ipc" or parcel.device == "cuda"]
+        for name in [self._named[source]] if source in self._named else names:
+            if (name, parcel.device) in line.unusable:
+                continue
+            try:
+                content = self._by(name, parcel, line)
+            except Unusable as error:
+                if source in self._named:
+                    raise StageFailed(f'transport "{name}" from "{source}" does not work: {error}') from None
+                log.debug('no %s from "%s": %s', name, source, error)
+                line.unusable.add((name, parcel.device))
+                continue
+            if (source, name) not in self._announced:
+                self._announced.add((source, name))
+                log.info('payloads from "%s" come by %s', source, name)
+            return content
+        raise ConnectionError("no transport works")
+
+    def _by(self, name: str, parcel: Parcel, line: _Line) -> Any:
+        channel = line.channel = line.channel or Channel(self._connect(parcel), self._timeout_s)
+        channel.send(Ask(parcel.ticket, name))
+        if refusal := channel.receive(Refusal | None):
+            raise ConnectionError(refusal.reason) if refusal.is_gone else Unusable(refusal.reason)
+        try:
+            content = self._transports[name].receive(parcel.size, channel)
+        except Unusable:
+            line.hang_up()  # There is no knowing where in its exchange it stopped.
+            raise
+        channel.send(None)
+        channel.receive(None)
+        return content
+
+    def _connect(self, parcel: Parcel) -> socket.socket:
+        if parcel.local_name:
+            local = socket.socket(socket.AF_UNIX)
+            local.settimeout(self._timeout_s)
+            with suppress(OSError):
+                local.connect(parcel.local_name)
+                return local
+            local.close()
+        host, _, port = parcel.address.rpartition(":")
+        return socket.create_connection((host.strip("[]"), int(port)), self._timeout_s)

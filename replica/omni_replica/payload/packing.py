@@ -1,0 +1,116 @@
+"""Chunks as they cross the wire: each item is packed on its own, so that the head never opens one."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from omni_pipeline import Audio, Chunk, Image, Progress, Video
+from omni_replica.payload.channel import Parcel
+from omni_replica.payload.fetcher import Fetcher
+from omni_replica.payload.shelf import Held, Shelf
+from omni_replica.payload.tensors import build
+from omni_wire.items import Layout, pack_item, unpack_item
+from omni_wire.messages import CHUNK_OVERHEAD
+
+_ALIGNMENT = 256
+_decode_chunk = msgspec.msgpack.Decoder(Chunk).decode
+_decode_parcels = msgspec.msgpack.Decoder(list[Parcel]).decode
+# Apart, so that fetches from a frozen producer cannot hold up this stage's own output.
+_holding = ThreadPoolExecutor(4, "hold")
+_fetching = ThreadPoolExecutor(32, "fetch")
+
+
+def as_chunk(output: Any) -> Chunk:
+    if isinstance(output, Chunk):
+        return output
+    if isinstance(output, str):
+        return Chunk(text=str(output))
+    if isinstance(output, Audio):
+        return Chunk(audio=output)
+    if isinstance(output, Image):
+        return Chunk(images=(output,))
+    return Chunk(videos=(output,)) if isinstance(output, Video) else Chunk(items=(output,))
+
+
+def seal(chunk: Chunk) -> tuple[Chunk, int]:
+    """A chunk whose items are packed, after it has been through the codec, and its weight.
+
+    So a wrong value raises here, in its own request, and not in a frame that other requests share.
+    """
+    data = pack_item(chunk)
+    return _decode_chunk(data), len(data) + CHUNK_OVERHEAD
+
+
+def pack_progress(progress: Progress) -> Progress:
+    checkpoint = None if progress.checkpoint is None else pack_item(progress.checkpoint)
+    done, total = int(progress.done), int(progress.total)
+    if not 0 <= done <= total < 2**63:
+        raise ValueError(f"progress cannot be {done} of {total}")
+    return Progress(done, total, checkpoint)
+
+
+def weigh(output: Any) -> int:
+    """About what it takes to hold an output. No array is copied to find out."""
+    outline = _Outline(output)
+    return len(outline.packed) + outline.size + CHUNK_OVERHEAD
+
+
+class _Outline:
+    """An item with its arrays set aside: those of each GPU in a group, and the others in one more."""
+
+    def __init__(self, item: Any) -> None:
+        self.groups: dict[Any, list[tuple[int, Any]]] = {}
+        self.sizes: dict[Any, int] = {}
+        self.packed = pack_item(item, self._place)
+        self.size = sum(self.sizes.values())
+
+    def _place(self, array: Any, layout: Layout) -> tuple[int, int, int]:
+        gpu = array.device if layout.device == "cuda" else None
+        start = -(-self.sizes.get(gpu, 0) // _ALIGNMENT) * _ALIGNMENT
+        self.groups.setdefault(gpu, []).append((start, array))
+        self.sizes[gpu] = start + array.nbytes
+        return list(self.groups).index(gpu), start, self.sizes[gpu]
+
+
+async def pack_items(
+    chunk: Chunk, shelf: Shelf | None, threshold: int, maker: int
+) -> tuple[Chunk, list[Held]]:
+    """Leaves the arrays of each item that has over `threshold` bytes of them on the shelf, if there is one."""
+    items: list[Any] = []
+    held: list[Held] = []
+    for item in chunk.items:
+        outline = _Outline(item)
+        if shelf is None or outline.size <= threshold:
+            items.append(pack_item(item) if outline.groups else outline.packed)
+            continue
+        loop = asyncio.get_running_loop()
+        parts = [
+            await loop.run_in_executor(_holding, shelf.hold, arrays, outline.sizes[gpu], gpu, maker)
+            for gpu, arrays in outline.groups.items()
+        ]
+        items.append((outline.packed, msgspec.msgpack.encode([part.parcel for part in parts])))
+        held += parts
+    return replace(chunk, items=tuple(items)), held
+
+
+def unpack(chunk: Chunk) -> Chunk:
+    """For a chunk with no payload to fetch."""
+    return replace(chunk, items=tuple(unpack_item(item, build) for item in chunk.items))
+
+
+async def fetch_items(chunk: Chunk, fetcher: Fetcher, source: str) -> Chunk:
+    """Raises Unreachable."""
+    if all(isinstance(item, bytes) for item in chunk.items):
+        return unpack(chunk)
+
+    def fetched(item: Any) -> Any:
+        if isinstance(item, bytes):
+            return unpack_item(item, build)
+        parts = [fetcher.fetch(parcel, source) for parcel in _decode_parcels(item[1])]
+        return unpack_item(item[0], lambda layout, at: build(layout, parts[at[0]][at[1] : at[2]]))
+
+    loop = asyncio.get_running_loop()
+    return replace(chunk, items=await loop.run_in_executor(_fetching, tuple, map(fetched, chunk.items)))

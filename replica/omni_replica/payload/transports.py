@@ -1,0 +1,86 @@
+"""The ways in which a payload's bytes get from one process to another."""
+
+import os
+import pkgutil
+import socket
+from abc import ABC, abstractmethod
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from omni_pipeline.catalog import BUILTIN_TRANSPORTS
+from omni_pipeline.errors import PipelineError
+from omni_replica.payload.blocks import Block, SharedBlock, read_file
+from omni_replica.payload.channel import Channel
+from omni_wire.items import host_bytes
+
+
+class Unusable(Exception):
+    """This transport cannot carry this payload between these two replicas."""
+
+
+class Transport(ABC):
+    """Each replica makes one, with no arguments, and calls it from many threads at once."""
+
+    def check(self, block: Block, channel: Channel) -> None:  # noqa: B027
+        """In the producer, before `send`. Raises Unusable."""
+
+    @abstractmethod
+    def send(self, block: Block, channel: Channel) -> None:
+        """In the producer. The block stays as it is until the consumer's `receive` has returned."""
+
+    @abstractmethod
+    def receive(self, size: int, channel: Channel) -> Any:
+        """In the consumer. Returns a copy of the block: a NumPy array or a tensor, of `size` uint8.
+
+        Raise OSError if the producer may be gone, and Unusable if another transport might work.
+        """
+
+
+class Pull(Transport):
+    def send(self, block: Block, channel: Channel) -> None:
+        channel.write(host_bytes(block.read()).data)
+
+    def receive(self, size: int, channel: Channel) -> np.ndarray:
+        channel.read_into((content := np.empty(size, np.uint8)).data)
+        return content
+
+
+class SharedMemory(Transport):
+    """The producer passes the descriptor of a file in memory."""
+
+    def check(self, block: Block, channel: Channel) -> None:
+        if not channel.is_local:
+            raise Unusable("the two replicas are not in one network namespace of one host")
+
+    def send(self, block: Block, channel: Channel) -> None:
+        with ExitStack() as exits:
+            if not isinstance(shared := block, SharedBlock):
+                try:
+                    exits.callback((shared := SharedBlock(block.size)).close)
+                    shared.fill([(0, block.read())])
+                except OSError:
+                    channel.socket.sendall(b"-")
+                    return
+            socket.send_fds(channel.socket, [b"+"], [shared.descriptor])
+
+    def receive(self, size: int, channel: Channel) -> np.ndarray:
+        mark, descriptors, *_ = socket.recv_fds(channel.socket, 1, 1)
+        if not descriptors:
+            raise Unusable("there is no shared memory") if mark else ConnectionError("the producer has gone")
+        try:
+            return read_file(descriptors[0], size)
+        finally:
+            os.close(descriptors[0])
+
+
+def load_transport(name: str) -> Transport:
+    target = f"{__package__}.{BUILTIN_TRANSPORTS[name]}" if name in BUILTIN_TRANSPORTS else name
+    try:
+        found = pkgutil.resolve_name(target)
+    except Exception as error:
+        raise PipelineError(f'cannot import transport "{name}": {error}') from None
+    if not (isinstance(found, type) and issubclass(found, Transport)):
+        raise PipelineError(f'transport "{name}" is not a subclass of omni_replica.payload.Transport')
+    return found()
