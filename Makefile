@@ -4,14 +4,14 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PROTOC = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto --python_out=$(1) \
 	--grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) proto/omni_proto/v1/coordinator.proto
 
-.PHONY: install demo test test-faults test-install test-vllm test-gpu simulate lint proto bench pins
+.PHONY: install demo test test-faults test-install test-vllm test-gpu simulate lint proto bench bench-payloads bench-gpu pins
 
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "omnifleet needs Python 3.11 or newer: make PYTHON=python3.12")'
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(PIP) --editable '.[voice,dev]'
+	$(PIP) --editable '.[voice,diffusers,dev]'
 	@touch $@
 
 demo: install
@@ -61,6 +61,16 @@ proto: install
 bench: install
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.overload
+
+# Needs root, for a network namespace in which Ray can reach nothing.
+bench-payloads: install
+	test -x .venv-ray/bin/python || $(BIN)/python -m venv --without-pip .venv-ray
+	$(BIN)/uv pip install --quiet --python .venv-ray 'ray[serve]==2.60.*' numpy
+	unshare --net sh -c 'ip link set lo up && $(BIN)/python -m benchmarks.payloads cpu --ray-python .venv-ray/bin/python'
+
+bench-gpu: install
+	$(BIN)/python -m benchmarks.payloads gpu
+	$(BIN)/python -m benchmarks.diffusion
 
 # Records the versions in both environments. A constraint without torch's local label fits its CPU and CUDA builds.
 pins:

@@ -1,13 +1,17 @@
 """Starts the processes that a benchmark measures, and ends them after it."""
 
+import http.client
 import json
 import socket
+import statistics
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -28,28 +32,54 @@ def running(module: str, *arguments: object) -> Iterator[psutil.Process]:
 
 
 @contextmanager
-def synthetic_fleet(port: int, **stage_keys: Any) -> Iterator[psutil.Process]:
-    """Yields the head, once its two replicas are up."""
-    overrides = json.dumps({"synthetic": {"num_replicas": 2, **stage_keys}})
-    flags = (
-        "--port",
-        port,
-        "--coordinator-port",
-        0,
-        "--stage-overrides",
-        overrides,
-        "--log-level",
-        "warning",
-    )
-    with running("omni_head", "serve", "synthetic", *flags) as head:
-        for _ in range(600):
+def pipeline_file(stages: list[Any]) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "bench.yaml")).write_text(json.dumps({"name": "bench", "stages": stages}))
+        yield path
+
+
+@contextmanager
+def fleet(source: str, port: int, replicas: int, *flags: object) -> Iterator[psutil.Process]:
+    """Yields the head, once that many replicas are up."""
+    flags = ("--port", port, "--coordinator-port", 0, "--log-level", "warning", *flags)
+    with running("omni_head", "serve", source, *flags) as head:
+        for _ in range(3000):
             with (
                 suppress(OSError),
                 urllib.request.urlopen(f"http://127.0.0.1:{port}/admin/replicas") as response,
             ):
-                if [replica["status"] for replica in json.load(response)["replicas"]] == ["up", "up"]:
+                if [replica["status"] for replica in json.load(response)["replicas"]] == ["up"] * replicas:
                     break
+            if head.status() == psutil.STATUS_ZOMBIE:
+                raise ChildProcessError("the head has exited")
             time.sleep(0.1)
         else:
             raise TimeoutError("the fleet did not start")
         yield head
+
+
+def synthetic_fleet(port: int, **stage_keys: Any) -> AbstractContextManager[psutil.Process]:
+    overrides = json.dumps({"synthetic": {"num_replicas": 2, **stage_keys}})
+    return fleet("synthetic", port, 2, "--stage-overrides", overrides)
+
+
+def median_ms(port: int, path: str, body: bytes, count: int = 100) -> float:
+    """Of requests sent one at a time, once the server has begun to answer them with 200."""
+
+    def timed() -> float:
+        began = time.perf_counter()
+        connection.request("POST", path, body, {"Content-Type": "application/json"})
+        response = connection.getresponse()
+        content = response.read()
+        if response.status != 200:
+            raise ConnectionError(f"{response.status}: {content!r}")
+        return (time.perf_counter() - began) * 1e3
+
+    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+        for _ in range(600):
+            with suppress(OSError):
+                timed()
+                break
+            connection.close()
+            time.sleep(0.2)
+        return statistics.median(timed() for _ in range(count))

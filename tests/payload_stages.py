@@ -66,7 +66,7 @@ class Assorted(Stage):
 
 
 class Blocks(Stage):
-    """Hands on max_tokens arrays, all in one buffer that it overwrites. Each comes with its number as text."""
+    """Hands on max_tokens arrays, all in one buffer that it overwrites. Each has its number as text."""
 
     honours = ("max_tokens",)
     recovery = "replay"
@@ -107,7 +107,7 @@ class Forgetful(Blocks):
 
 
 class Checker(Stage):
-    """Says the number of each of Blocks' arrays that is whole. It reads nothing while the file `gate` exists."""
+    """Says the number of each of Blocks' arrays that is whole. It waits while the file `gate` exists."""
 
     streams_input = True
     recovery = "replay"

@@ -16,6 +16,7 @@ from omni_pipeline.sampling import NO_PARAMS, asks_for_nothing
 from omni_pipeline.spec import Modality
 
 StageParams = dict[str, SamplingParams]
+_VISUAL = {"image", "video", "latent"}
 
 
 class Planner:
@@ -81,12 +82,21 @@ class Planner:
 
 
 def params_for(steps: Route, target: Modality, params: SamplingParams) -> StageParams:
-    """Gives a caller's parameters to each stage that turns text into `target`, or else to the first."""
+    """Gives a caller's parameters to each stage that turns text into `target`, or else to the first.
+
+    On a route that makes a picture, they go to each stage that has a part in it, or writes its prompt.
+    """
     if params == NO_PARAMS:
         return {}
     if len(steps) == 1 and not steps[0].stage.fixed_sampling_params:
         return {steps[0].stage.name: params}
     stages = [step.stage for step in steps if step.stage.converts("text", target)] or [steps[0].stage]
+    if any(_VISUAL.intersection(step.stage.produces) for step in steps):
+        stages = [
+            s.stage
+            for s in steps
+            if _VISUAL.intersection(s.stage.produces) or s.stage.converts("text", "text")
+        ]
     if given := {stage.name: params for stage in stages if not stage.fixed_sampling_params}:
         return given
     refuse_if_fixed(params)

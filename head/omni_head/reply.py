@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import AsyncIterator
 from operator import attrgetter
 from typing import TYPE_CHECKING, Self
 
-from omni_head.core.request import Delivery, Request
+from omni_head.core.request import Delivery, Request, Run
 from omni_pipeline import Chunk
 from omni_pipeline.spec import Modality
 
@@ -58,6 +59,25 @@ class Reply:
 
     def take(self) -> list[Delivery]:
         return [delivery for request in self.requests for delivery in self._head.take(request)]
+
+    def take_progress(self) -> list[Run]:
+        """The runs whose `progress` has moved on."""
+        runs = [
+            run for request in self.requests for run in request.runs.values() if run.progress is not run.told
+        ]
+        for run in runs:
+            run.told = run.progress
+        return runs
+
+    async def with_progress(self) -> AsyncIterator[tuple[list[Run], list[Delivery]]]:
+        while True:
+            moved, deliveries = self.take_progress(), self.take()
+            if moved or deliveries:
+                yield moved, deliveries
+            elif self.is_whole():
+                return
+            else:
+                await self.news()
 
     async def news(self) -> None:
         await self._head.news_of(self.requests)

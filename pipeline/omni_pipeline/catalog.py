@@ -32,6 +32,8 @@ _ANY_PROMPT = {"accepts": ("text", "image", "audio")}
 _EMBEDS = {"produces": ("embedding",), "max_concurrency": 256}
 _LISTENS = {"accepts": ("audio",), "stall_timeout_s": 900}
 _SPEAKS = {"produces": ("audio",), "max_concurrency": 32}
+_PAINTS = {"accepts": ("text", "image"), "max_concurrency": 32, "stall_timeout_s": 900}
+_REFINES = {"accepts": ("latent",), "max_concurrency": 32}
 
 BUILTIN_ENGINES = {
     "transformers": BuiltinEngine(
@@ -58,6 +60,17 @@ BUILTIN_ENGINES = {
             "transcription": Task("openai:Transcription", _LISTENS),
             "images": Task("openai:Images", {"produces": ("image",), "stall_timeout_s": 900}),
         }
+    ),
+    "diffusers": BuiltinEngine(
+        {
+            "images": Task("diffusers:Images", _PAINTS | {"produces": ("image",)}),
+            "video": Task("diffusers:Videos", _PAINTS | {"produces": ("video",), "max_concurrency": 2}),
+            "latents": Task("diffusers:Latents", _PAINTS | {"produces": ("latent",)}),
+            "text_encoder": Task("diffusers:TextEncoder", {"produces": ("latent",), "max_concurrency": 64}),
+            "denoiser": Task("diffusers:Denoiser", _REFINES | {"produces": ("latent",)}),
+            "vae": Task("diffusers:Vae", _REFINES | {"produces": ("image",)}),
+        },
+        ("torch", "diffusers", "transformers"),
     ),
     "whisper": BuiltinEngine({"transcription": Task("whisper:Whisper", _LISTENS)}, ("torch", "transformers")),
     "piper": BuiltinEngine({"speech": Task("piper:Piper", _SPEAKS)}, ("piper",)),

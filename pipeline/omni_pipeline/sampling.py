@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
@@ -23,6 +23,12 @@ TopLogprobs = Annotated[int, Meta(ge=0, le=1000)]
 LogitBias = dict[Natural, Annotated[float, Meta(ge=-100, le=100)]]
 Dimensions = Annotated[int, Meta(ge=1, lt=2**31)]
 Size = Annotated[str, Meta(pattern=r"^\d{1,6}x\d{1,6}$")]
+Steps = Annotated[int, Meta(ge=1, le=1000)]
+Guidance = Annotated[float, Meta(ge=0, le=100)]
+Strength = Annotated[float, Meta(gt=0, le=1)]
+Frames = Annotated[int, Meta(ge=1, le=100_000)]
+FrameRate = Annotated[float, Meta(ge=0.1, le=240)]
+ImageFormat = Literal["png", "jpeg", "webp"]
 _StopString = Annotated[str, Meta(min_length=1, max_length=256)]
 Stop = _StopString | Annotated[tuple[_StopString, ...], Meta(max_length=16)]
 
@@ -78,8 +84,15 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     # Embeddings
     dimensions: Dimensions | None = None
 
-    # Images
+    # Images and video
     size: Size | None = None
+    negative_prompt: str | None = None
+    num_inference_steps: Steps | None = None
+    guidance_scale: Guidance | None = None
+    strength: Strength | None = None
+    output_format: ImageFormat | None = None
+    num_frames: Frames | None = None
+    fps: FrameRate | None = None
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
@@ -109,6 +122,8 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "parallel_tool_calls": (True, False),
     "response_format": ({"type": "text"},),
     "tool_choice": ("none", "auto"),
+    "negative_prompt": ("",),
+    "output_format": ("png", "jpeg", "webp"),  # An image says what it is, and the HTTP API converts it.
     "voice": DEFAULT_VOICE_NAMES,
 }
 _MAX_DEPTH = 100

@@ -14,6 +14,7 @@ BUNDLED = Path(__file__).parent / "bundled"
 SPOKEN_QUESTION = BUNDLED / "question.wav"
 PIPER_VOICE = re.compile(r"(?P<locale>(?P<language>[a-z]{2,3})_[A-Z]{2})-(?P<name>\w+)-(?P<quality>\w+)")
 MAX_FILE_BYTES = 1 << 20
+_VIDEO_CLASS = re.compile(r"Video|[IT]2V|Wan|LTX|Mochi|Allegro|Latte|Animate|SkyReels|UNet3D|SpatioTemporal")
 
 
 def read_source(source: str, engine: object = None) -> tuple[Any, dict[KeyPath, str], Path]:
@@ -51,12 +52,15 @@ def _read_file(path: Path, name: str) -> tuple[Any, dict[KeyPath, str]]:
 
 
 def _stage_for(model: str, engine: object) -> dict[str, Any]:
-    if engine not in (None, "transformers", "vllm"):  # Its model may be on no hub.
+    if engine not in (None, "transformers", "vllm", "diffusers"):  # Its model may be on no hub.
         return {"engine": engine}
     if model.endswith(".onnx") or PIPER_VOICE.fullmatch(model):
         return {"engine": "piper"}
-    if (config := hub.fetch(model, "config.json")) is None:
-        raise ValueError("it has no config.json")
+    config = hub.fetch(model, "config.json")
+    if index := hub.fetch(model, "model_index.json") if config is None or _is_diffusers(config) else None:
+        return {"engine": "diffusers"} | ({"task": "video"} if _makes_video(index) else {})
+    if config is None:
+        raise ValueError("it has no config.json or model_index.json")
     match json.loads(config.read_bytes()):
         case {"model_type": "whisper"}:
             return {"engine": "whisper"}
@@ -69,3 +73,16 @@ def _stage_for(model: str, engine: object) -> dict[str, Any]:
         ):
             return {"engine": "transformers", "task": "embed"}
     return {"engine": "transformers"}
+
+
+def _is_diffusers(config: Path) -> bool:
+    """Some pipelines have a config.json as well, but not one that transformers could load."""
+    return b'"model_type"' not in config.read_bytes()
+
+
+def _makes_video(index: Path) -> bool:
+    match json.loads(index.read_bytes()):
+        case {"_class_name": name, **components}:
+            denoisers = [components.get(key) for key in ("unet", "transformer")]
+            return _VIDEO_CLASS.search(f"{name} {denoisers}") is not None
+    raise ValueError("its model_index.json names no pipeline class")

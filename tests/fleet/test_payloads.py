@@ -108,7 +108,8 @@ async def test_either_end_may_die_in_the_middle_of_a_stream_and_nothing_is_left(
     (stream,) = await head.flowing(1, 100)
     for name in ("make", "check"):
         head.processes.pop(head.busiest(name)["pid"]).kill()
-        await until(lambda seen=len(stream.text): len(stream.text) > seen + 30)
+        goal = len(stream.text) + 30
+        await until(lambda goal=goal: len(stream.text) > goal)
     assert await stream.whole() == counting(100)
 
     (stream,) = await head.flowing(1, 1000)
@@ -135,7 +136,8 @@ async def test_pinned_bytes_push_back_and_a_drain_waits_for_their_readers(cluste
         ]
 
     await until(lambda: waits().count("payload budget") == 4)
-    assert shared_bytes(pid := holder(head)["pid"]) == 4 * MIB
+    pid = holder(head)["pid"]
+    assert shared_bytes(pid) == 4 * MIB
     gate.unlink()
     assert [await stream.whole() for stream in streams] == [counting(2)] * 6
     assert "over 4 MiB of payloads (max_pinned_mib)" in (await head.stream(5)).error["message"]
@@ -174,3 +176,43 @@ async def test_the_payload_port_gives_nothing_without_a_ticket(cluster, gate):
         assert connection.recv(1) == b""
     gate.unlink()
     assert await stream.whole() == counting(1)
+
+
+@pytest.mark.gpu
+async def test_tensors_on_a_gpu_arrive_there_by_every_transport(cluster):
+    ways = {"auto": {}, "shm": {"make": "shm"}, "pull": {"make": "pull"}}
+    readers = [stage("Describer", name, inputs=["make"], transports=way) for name, way in ways.items()]
+    stages = [stage("Assorted", "make", {"device": "cuda"}), *readers, synthetic("join", inputs=list(ways))]
+    head = await cluster.by_hand(*stages, each=1)
+    assert await head.stream().whole() == repr(fingerprint([assortment("cuda")])) * 3
+    assert logs(head).count("come by cuda-ipc") == 1
+
+
+@pytest.mark.gpu
+async def test_nothing_is_left_on_the_gpu_after_an_abort_or_a_kill_of_either_end(cluster, tmp_path):
+    import torch
+
+    def used():
+        free, total = torch.cuda.mem_get_info()
+        return total - free
+
+    empty = used()
+    head = await gated(cluster, tmp_path / "open", engine_args={"mib": 32, "device": "cuda", "pause_s": 0.1})
+    (stream,) = await head.flowing(1, 40)
+    for name in ("make", "check"):
+        head.processes.pop(head.busiest(name)["pid"]).kill()
+        goal = len(stream.text) + 20
+        await until(lambda goal=goal: len(stream.text) > goal)
+    assert await stream.whole() == counting(40)
+    assert "come by cuda-ipc" in logs(head)
+    busy = used()
+    idle = await until(lambda: used() < busy - 39 * 32 * MIB and used())
+
+    for ending in ("abort", "kill"):
+        (stream,) = await head.flowing(1, 60)
+        await until(lambda: used() > idle + 500 * MIB)
+        if ending == "kill":
+            head.processes.pop(holder(head)["pid"]).kill()
+        stream.task.cancel()
+        await until(lambda: used() <= idle + 64 * MIB)
+    assert used() < empty + (idle - empty) * 0.7  # The consumer's own context is all that remains.

@@ -21,6 +21,7 @@ class Attempt:
     def __init__(self, runner, slot):
         self.runner, self.slot, self.chunks = runner, slot, []
         self.fed, self.progress = Counter(), []
+        self.has_progress = asyncio.Event()
         self.ended = asyncio.get_running_loop().create_future()
 
     def order(self, message):
@@ -70,6 +71,7 @@ class Driver:
                 self._attempts[slot].ended.set_result(event)
             elif isinstance(event, Progress):
                 self._attempts[slot].progress.append(event)
+                self._attempts[slot].has_progress.set()
             elif weight:
                 self._attempts[slot].chunks.append(event)
                 if self._gives_credit:

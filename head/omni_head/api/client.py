@@ -12,7 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from omni_head.api.asking import Ask, LoRARequest
-from omni_head.api.outputs import OmniOutput, StageMetrics, merged_output, output_of
+from omni_head.api.outputs import OmniOutput, StageMetrics, for_caller, merged_output, output_of
 from omni_head.control.controller import carry_out
 from omni_head.control.orders import AddLora
 from omni_head.core.request import Job, Request, Run
@@ -179,10 +179,11 @@ class Answer:
             # An error comes after its output.
             has_ended = not (news and self.job.stream) and self._has_ended()
             over = [run for run in self._unfinished if has_ended or self._is_all_taken(run)]
+            moved = self._reply.take_progress() if self.job.stream else []
             outputs = [
                 self._output(run, Chunk.join(news.get(run, ())), finished=run in over)
-                for run in self._unfinished
-                if run in news or run in over
+                for run in dict.fromkeys([*(run for run in moved if not run.step.output), *self._unfinished])
+                if run in news or run in over or run in moved
             ]
             for run in over:
                 del self._unfinished[run]
@@ -225,6 +226,7 @@ class Answer:
         return all(request.has_ended for request in self._requests)
 
     def _output(self, run: Run, chunk: Chunk, finished: bool) -> OmniOutput:
+        chunk = for_caller(run, chunk)
         return output_of(self._head.pipeline, run, chunk, finished=finished, whole=not self.job.stream)
 
 

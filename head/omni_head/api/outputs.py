@@ -7,11 +7,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
+import msgspec
+
 from omni_head.core.request import Request, Run
-from omni_pipeline import Audio, Chunk, Image, Logprob, ToolCall
+from omni_pipeline import Audio, Chunk, Image, Logprob, Progress, ToolCall, Video
 from omni_pipeline.spec import FinishReason, Modality, Pipeline
 
 if TYPE_CHECKING:
+    import numpy as np
     import PIL.Image
 
 
@@ -65,6 +68,9 @@ class OmniOutput:
     text: str
     audio: Audio | None
     image_files: tuple[Image, ...]
+    videos: tuple[Video, ...]
+    progress: Progress | None
+    """The steps that the stage has done so far, if it counts any."""
     embedding: tuple[float, ...] = field(repr=False)
     items: tuple[Any, ...] = field(repr=False)
     token_ids: tuple[int, ...] = field(repr=False)
@@ -81,13 +87,18 @@ class OmniOutput:
         return [image.to_pil() for image in self.image_files]
 
     @property
+    def latents(self) -> np.ndarray | None:
+        """From a stage whose final_output_type is latent."""
+        return self.items[0] if self.items and self.final_output_type == "latent" else None
+
+    @property
     def outputs(self) -> list[OmniOutput]:
         """This choice and the others, so that `outputs[0].text` reads as it does with vLLM."""
         return [self, *self.other_choices]
 
 
 def output_of(pipeline: Pipeline, run: Run, chunk: Chunk, *, finished: bool, whole: bool) -> OmniOutput:
-    request, items = run.request, () if run.hands_items_on else chunk.items
+    request, items = run.request, chunk.items
     if items:
         from omni_wire.items import unpack_item
 
@@ -103,6 +114,8 @@ def output_of(pipeline: Pipeline, run: Run, chunk: Chunk, *, finished: bool, who
         chunk.text,
         chunk.audio,
         chunk.images,
+        chunk.videos,
+        run.progress,
         chunk.embedding,
         items,
         chunk.token_ids,
@@ -114,6 +127,10 @@ def output_of(pipeline: Pipeline, run: Run, chunk: Chunk, *, finished: bool, who
     )
 
 
+def for_caller(run: Run, chunk: Chunk) -> Chunk:
+    return msgspec.structs.replace(chunk, items=()) if chunk.items and run.hands_items_on else chunk
+
+
 def merged_output(pipeline: Pipeline, requests: Sequence[Request]) -> OmniOutput:
     first, *others = (_merged_choice(pipeline, request) for request in requests)
     return replace(first, other_choices=tuple(others)) if others else first
@@ -123,11 +140,21 @@ def _merged_choice(pipeline: Pipeline, request: Request) -> OmniOutput:
     """It is named after the last stage. A speech's transcript is left out where there is other text."""
     finals = [run for run in request.runs.values() if run.step.output]
     writer = next((run for run in finals if run.step.output == "text"), None)
-    chunks = [chunk if writer in (None, run) else _wordless(chunk) for run in finals for chunk in run.log]
+    chunks = [
+        for_caller(run, chunk if writer in (None, run) else _wordless(chunk))
+        for run in finals
+        for chunk in run.log
+    ]
     output = output_of(pipeline, finals[-1], Chunk.join(chunks), finished=True, whole=True)
     reason: FinishReason | Literal["abort"] = "abort" if request.error else request.finish_reason
     return output if output.finish_reason == reason else replace(output, finish_reason=reason)
 
 
 def _wordless(chunk: Chunk) -> Chunk:
-    return Chunk(audio=chunk.audio, items=chunk.items, images=chunk.images, embedding=chunk.embedding)
+    return Chunk(
+        audio=chunk.audio,
+        items=chunk.items,
+        images=chunk.images,
+        videos=chunk.videos,
+        embedding=chunk.embedding,
+    )

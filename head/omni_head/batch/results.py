@@ -74,7 +74,7 @@ class Results:
         answers = []
         for choice in output.outputs:
             answers.append(answer := _describe(choice))
-            if choice.audio or choice.image_files:
+            if choice.audio or choice.image_files or choice.videos:
                 name = f"{stem}-{choice.index}" if output.other_choices else stem
                 answer |= await asyncio.to_thread(self._save_media, name, choice)
         record = {"format": FORMAT, "pipeline": self._pipeline, "key": key, "line": line.number, "id": label}
@@ -92,9 +92,11 @@ class Results:
             f"{stem}.{number}.{image.format}": image.data for number, image in enumerate(output.image_files)
         }
         audio = {f"{stem}.wav": output.audio.to_wav()} if output.audio else {}
-        for name, content in (images | audio).items():
+        videos = {f"{stem}.{number}.mp4": video.data for number, video in enumerate(output.videos)}
+        for name, content in (images | videos | audio).items():
             (self._folder / name).write_bytes(content)
-        return ({"audio": f"{stem}.wav"} if audio else {}) | ({"images": list(images)} if images else {})
+        names = {"audio": next(iter(audio), None), "images": list(images), "videos": list(videos)}
+        return {kind: files for kind, files in names.items() if files}
 
     def _recover(self) -> Iterator[str]:
         """The keys that are done. A last line that was cut short is removed."""

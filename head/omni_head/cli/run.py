@@ -4,6 +4,7 @@ import asyncio
 import logging
 import sys
 from collections.abc import Callable, Coroutine
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,7 +16,7 @@ from omni_head.batch.job import BatchJob
 from omni_head.batch.prompt_file import PromptFile
 from omni_head.batch.results import ERRORS, RESULTS, Results
 from omni_head.cli import options
-from omni_head.core.request import Job
+from omni_head.core.request import Job, Run
 from omni_head.deployment import Deployment, Settings, deploy
 from omni_pipeline import Chunk, InvalidRequest, Message, Prompt, command
 from omni_pipeline.route import Step, route_to_every_output
@@ -45,7 +46,7 @@ audio_option = click.option(
 @command.option(
     "--output-dir",
     type=click.Path(file_okay=False, path_type=Path),
-    help="Save the outputs here. Without it, only audio and images are saved, in ./",
+    help="Save the outputs here. Without it, only media are saved, in ./",
 )
 @options.worker_backend_option
 @options.coordinator_option
@@ -144,8 +145,11 @@ async def _answer(deployment: Deployment, job: Job, output_dir: Path | None) -> 
     await deployment.start_replicas()
     outputs: dict[str, list[Chunk]] = {step.stage.name: [] for step in job.route if step.output}
     texts = [step.stage.name for step in job.route if step.output == "text"]
-    with deployment.head.submit(job) as reply:
-        async for deliveries in reply:
+    bars: dict[str, Any] = {}
+    with deployment.head.submit(job) as reply, ExitStack() as exits:
+        async for moved, deliveries in reply.with_progress():
+            for source in moved:
+                _show_progress(source, bars, exits)
             for source, chunks in deliveries:
                 outputs[source.name] += chunks
                 if source.name in texts[-1:]:
@@ -159,6 +163,16 @@ async def _answer(deployment: Deployment, job: Job, output_dir: Path | None) -> 
             await asyncio.to_thread(_save, step, Chunk.join(outputs[step.stage.name]), output_dir)
 
 
+def _show_progress(run: Run, bars: dict[str, Any], exits: ExitStack) -> None:
+    from tqdm import tqdm
+
+    assert run.progress is not None
+    if run.name not in bars:
+        bar = tqdm(desc=run.name, total=run.progress.total, unit="step", leave=False, disable=None)
+        bars[run.name] = exits.enter_context(bar)
+    bars[run.name].update(run.progress.done - bars[run.name].n)
+
+
 def _save(step: Step, output: Chunk, output_dir: Path | None) -> None:
     from omni_pipeline import audio
 
@@ -167,6 +181,8 @@ def _save(step: Step, output: Chunk, output_dir: Path | None) -> None:
         files = {f"{name}.wav": audio.encode(output.audio, "wav")}
     elif step.output == "image":
         files = {f"{name}.{number}.{image.format}": image.data for number, image in enumerate(output.images)}
+    elif step.output == "video":
+        files = {f"{name}.{number}.mp4": video.data for number, video in enumerate(output.videos)}
     elif step.output == "embedding" and output_dir:
         files = {f"{name}.json": msgspec.json.encode(output.embedding)}
     elif step.output == "embedding":

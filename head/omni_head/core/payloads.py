@@ -54,7 +54,7 @@ def take_in(run: Run, attempt: Attempt, chunks: list[Chunk], pinned: int) -> lis
         attempt.member.pinned += pinned
         if attempt.pinned > (limit := run.step.stage.max_pinned_mib) * 2**20:
             raise StageFailed(f'stage "{run.name}" made over {limit:g} MiB of payloads (max_pinned_mib)')
-    new = []
+    new: list[Chunk] = []
     for chunk in chunks:
         if run.lost and not (chunk := _refill(run, run.lost, attempt, chunk)):
             continue

@@ -101,6 +101,8 @@ class Run(msgspec.Struct, eq=False):
     was_read: bool = False
     progress: Progress | None = None
     """The furthest that any attempt has reported."""
+    told: Progress | None = None
+    """What the caller has had of that."""
     checkpoint: bytes | None = None
 
     maker: Attempt | None = None

@@ -312,7 +312,7 @@ class Scheduler:
         if progress.checkpoint is not None and not run.lost:
             self._hold(run.request, len(progress.checkpoint) - len(run.checkpoint or b""))
             run.checkpoint = progress.checkpoint
-        if run.progress is None or progress.done > run.progress.done:
+        if progress.done > (run.progress.done if run.progress else 0):
             run.progress = Progress(progress.done, progress.total)
             if run.request.job.stream:
                 self._woken[run.request] = None

@@ -1,10 +1,8 @@
 """POST /v1/audio/speech and /v1/audio/transcriptions"""
 
-import asyncio
 from collections.abc import AsyncGenerator
 
 from aiohttp import web
-from aiohttp.http_exceptions import HttpProcessingError
 
 from omni_head.http import codecs
 from omni_head.http.bodies import Parser, SpeechBody, TranscriptionBody
@@ -37,21 +35,13 @@ async def _encoded(reply: Reply, writer: codecs.AudioWriter) -> AsyncGenerator[b
 
 
 async def transcription(exchange: Exchange) -> web.StreamResponse:
-    if exchange.http.content_type != "multipart/form-data":
-        raise InvalidRequest('expected multipart/form-data, with the audio in "file"', param="file")
-    try:
-        form = dict(await exchange.http.post())
-    except (ValueError, LookupError, HttpProcessingError) as error:
-        raise InvalidRequest(f"the form cannot be read: {error}") from None
-    file = form.pop("file", None)
-    body = _TRANSCRIPTION.from_fields({key.removesuffix("[]"): form[key] for key in form}, strict=False)
+    fields, files = await exchange.read_form("file")
+    body = _TRANSCRIPTION.from_fields(fields, strict=False)
     exchange.check_model(body.model)
     route = exchange.planner.transcription_route()
-    if file is None or isinstance(file, str):
+    if not files:
         raise InvalidRequest("file: an uploaded audio file is required", param="file")
-    data = await asyncio.to_thread(file.file.read) if isinstance(file, web.FileField) else bytes(file)
-
-    audio = await codecs.decode(data, route[0].stage.input_sample_rate, "file")
+    audio = await codecs.decode(files[0], route[0].stage.input_sample_rate, "file")
     params = SamplingParams(
         language=body.language or None,
         initial_prompt=body.prompt or None,

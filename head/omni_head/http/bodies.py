@@ -143,18 +143,27 @@ class ImageBody(Body, kw_only=True):
     prompt: Annotated[str, Meta(min_length=1)]
     n: Annotated[int, Meta(ge=1, le=10)] = 1
     size: Annotated[str, Meta(pattern=r"^(auto|\d{1,6}x\d{1,6})\Z")] = "auto"
-    output_format: Literal["png", "jpeg", "webp"] = "png"
+    output_format: sampling.ImageFormat = "png"
+    stream: bool = False
     seed: sampling.Seed | None = None
+    negative_prompt: str | None = None
+    num_inference_steps: sampling.Steps | None = None
+    guidance_scale: sampling.Guidance | None = None
 
     inert: ClassVar = {
         **dict.fromkeys(("output_compression", "style"), ()),
         **dict.fromkeys(("quality", "moderation"), ("auto", "standard")),
         "background": ("auto", "opaque"),
-        "partial_images": (0,),
+        "partial_images": (0, "0"),
         "response_format": ("b64_json",),
-        "stream": (False,),
         "user": ANY_VALUE,
     }
+
+
+class ImageEditBody(ImageBody, kw_only=True):
+    strength: sampling.Strength | None = None
+
+    inert: ClassVar = ImageBody.inert | {"mask": (), "input_fidelity": ("low",)}
 
 
 class SpeechBody(Body, kw_only=True):

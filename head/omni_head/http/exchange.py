@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
 
 from omni_head.control.controller import known_loras, pools_of
 from omni_head.core.request import Job
@@ -16,7 +17,7 @@ from omni_head.http.bodies import Body
 from omni_head.http.errors import describe
 from omni_head.planning import Planner, StageParams
 from omni_head.reply import Reply
-from omni_pipeline import Prompt
+from omni_pipeline import InvalidRequest, Prompt
 from omni_pipeline.errors import NotFound, unknown
 from omni_pipeline.route import Route
 
@@ -50,6 +51,24 @@ class Exchange:
             if content.is_eof() and content.total_bytes < 1 << 16
             else await self.http.read()
         )
+
+    async def read_form(self, upload: str) -> tuple[dict[str, Any], list[bytes]]:
+        """The fields, and apart from them the files that were sent under the name `upload`."""
+        if self.http.content_type != "multipart/form-data":
+            raise InvalidRequest(f'expected multipart/form-data, with a file in "{upload}"', param=upload)
+        try:
+            form = await self.http.post()
+        except (ValueError, LookupError, HttpProcessingError) as error:
+            raise InvalidRequest(f"the form cannot be read: {error}") from None
+        fields, files = {}, []
+        for key, value in form.items():
+            if (name := key.removesuffix("[]")) != upload:
+                fields[name] = value
+            elif isinstance(value, web.FileField):
+                files.append(await asyncio.to_thread(value.file.read))
+            elif not isinstance(value, str):
+                files.append(bytes(value))
+        return fields, files
 
     def check_model(self, model: str) -> None:
         if model != self.head.pipeline.name and model not in self.models:

@@ -29,6 +29,7 @@ ROUTES: dict[str, tuple[str, Handler]] = {
     "/v1/completions": ("POST", completions.complete),
     "/v1/embeddings": ("POST", embeddings.embed),
     "/v1/images/generations": ("POST", images.generate),
+    "/v1/images/edits": ("POST", images.edit),
     "/v1/audio/speech": ("POST", audio.speech),
     "/v1/audio/transcriptions": ("POST", audio.transcription),
     "/v1/models": ("GET", admin.models),

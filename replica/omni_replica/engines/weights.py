@@ -39,11 +39,11 @@ def describe_model(loaded: Any, model: str, context: int, **hub_args: Any) -> di
     return {"model": model, "dtype": dtype, "max_model_len": context, "hf_config": config} | hub_args
 
 
-def loaded_revision(model: str, revision: str | None) -> str | None:
+def loaded_revision(model: str, revision: str | None, file: str = "config.json") -> str | None:
     """The commit that a Hugging Face model was loaded from. Others have only `revision`."""
     from huggingface_hub import try_to_load_from_cache
 
     if Path(model).exists() or hub.uses_modelscope():
         return revision
-    config = try_to_load_from_cache(model, "config.json", revision=revision)
+    config = try_to_load_from_cache(model, file, revision=revision)
     return Path(config).parent.name if isinstance(config, str) else revision

@@ -78,7 +78,7 @@ class _Outline:
 async def pack_items(
     chunk: Chunk, shelf: Shelf | None, threshold: int, maker: int
 ) -> tuple[Chunk, list[Held]]:
-    """Leaves the arrays of each item that has over `threshold` bytes of them on the shelf, if there is one."""
+    """An item with over `threshold` bytes of arrays leaves them on the shelf, if there is one."""
     items: list[Any] = []
     held: list[Held] = []
     for item in chunk.items:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from omni_pipeline import Chunk, InvalidRequest, PipelineError, Prompt, SamplingParams
+from omni_pipeline import Chunk, InvalidRequest, Message, PipelineError, Prompt, SamplingParams
 from omni_replica import Request, Stage
 from omni_replica.engines.answer import Answer, prompt_field, room_for
 from omni_replica.engines.openai_format import template_messages
@@ -38,6 +38,7 @@ class Transformers(Stage):
         dtype: Dtype = "auto",
         max_model_len: Annotated[int, Meta(ge=2)] | None = None,
         chat_template: str | None = None,
+        instruction: Annotated[str, Meta(pattern=r"\{\}")] | None = None,
         trust_remote_code: bool = False,
     ) -> None:
         from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -49,6 +50,7 @@ class Transformers(Stage):
         self.revision = loaded_revision(model, revision)
         self._tokenizer = load_processor(AutoTokenizer, model, **hub_args)
         self._chat_template = chat_template or self._tokenizer.chat_template
+        self._instruction = instruction
         config = self.model.config.get_text_config()
         limit = getattr(config, "max_position_embeddings", None)
         self._context = max_model_len or limit or _DEFAULT_CONTEXT
@@ -74,7 +76,7 @@ class Transformers(Stage):
         answer = Answer(
             self._tokenizer,
             params,
-            follows=() if request.messages else prompt,
+            follows=() if request.messages or self._instruction else prompt,
             max_tokens=room_for(request, len(prompt), self._context),
             ends=self._ends,
         )
@@ -97,15 +99,19 @@ class Transformers(Stage):
             if not all(0 <= token < self._vocabulary for token in request.prompt.token_ids):
                 raise InvalidRequest(f"token ids must be from 0 to {self._vocabulary - 1}", param=field)
             return list(request.prompt.token_ids)
-        text = self._render(request) if request.messages else request.whole_prompt.text
+        messages = request.messages
+        if self._instruction:
+            asked = self._instruction.replace("{}", request.whole_prompt.latest_text)
+            messages = (*messages[:-1], Message("user", asked))
+        text = self._render(messages) if messages else request.whole_prompt.text
         if len(text) > self._context * _MAX_CHARS_PER_TOKEN:  # Not worth holding up other streams to count.
             raise InvalidRequest(f"the prompt is far longer than {self._context} tokens", param=field)
-        tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=not request.messages)
+        tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=not messages)
         if not tokens:
             raise InvalidRequest("the prompt is empty", param=field)
         return tokens
 
-    def _render(self, request: Request) -> str:
+    def _render(self, messages: tuple[Message, ...]) -> str:
         from jinja2 import TemplateError
 
         if not self._chat_template:
@@ -116,7 +122,7 @@ class Transformers(Stage):
             )
         try:
             text: str = self._tokenizer.apply_chat_template(
-                template_messages(request.messages),
+                template_messages(messages),
                 chat_template=self._chat_template if isinstance(self._chat_template, str) else None,
                 add_generation_prompt=True,
                 tokenize=False,

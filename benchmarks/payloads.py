@@ -1,0 +1,150 @@
+"""What it costs to hand a tensor to the next stage: on a GPU against pickle, on the CPU against Ray."""
+
+import asyncio
+import json
+import multiprocessing
+import os
+import pickle
+import socket
+import statistics
+import subprocess
+import tempfile
+import time
+from multiprocessing.connection import Connection
+from multiprocessing.shared_memory import SharedMemory
+from pathlib import Path
+from typing import Any
+
+import click
+
+from benchmarks.servers import fleet, free_port, median_ms, pipeline_file
+from omni_head import AsyncOmni
+from omni_head.cli.table import print_table
+from omni_replica import Request, Stage
+
+MIB = 2**20
+
+
+def _tensor(mib: int) -> Any:
+    import torch
+
+    tensor = torch.arange(mib * MIB // 4, dtype=torch.int32, device="cuda")
+    torch.cuda.synchronize()
+    return tensor
+
+
+def _arrival(tensor: Any) -> float:
+    """The time at which it was ready for use. It is checked after that."""
+    import torch
+
+    torch.cuda.synchronize()
+    arrived = time.monotonic()
+    if not torch.equal(tensor, _tensor(tensor.nbytes // MIB)):
+        raise ValueError("the tensor is damaged")
+    return arrived
+
+
+class Producer(Stage):
+    def __init__(self, mib: int) -> None:
+        self._tensor = _tensor(mib)
+
+    async def run(self, request: Request) -> Any:
+        return {"tensor": self._tensor, "sent": time.monotonic()}
+
+
+class Consumer(Stage):
+    async def run(self, request: Request) -> str:
+        (item,) = request.items
+        return str(_arrival(item["tensor"]) - item["sent"])
+
+
+@click.group()
+def main() -> None:
+    pass
+
+
+@main.command()
+@click.option("--mib", default=256, show_default=True)
+@click.option("--rounds", default=200, show_default=True)
+def gpu(mib: int, rounds: int) -> None:
+    """From the moment that one stage returns a tensor until the next has it on its GPU."""
+    import torch
+
+    async def through_the_fleet() -> list[float]:
+        stages: list[dict[str, Any]] = [
+            {"name": "produce", "engine": f"{__file__}:Producer", "engine_args": {"mib": mib}},
+            {"name": "consume", "engine": f"{__file__}:Consumer"},
+        ]
+        with pipeline_file(stages) as path:
+            async with AsyncOmni(str(path)) as omni:
+                texts = [
+                    "".join([each.text async for each in omni.generate("go")]) for _ in range(rounds + 3)
+                ]
+        return sorted(float(text) * 1e3 for text in texts[3:])
+
+    ours, pickled = asyncio.run(through_the_fleet()), _pickled_ms(mib)
+    median = statistics.median(ours)
+    figures = (median, ours[len(ours) * 99 // 100], pickled, pickled / median)
+    header = ("", "median ms", "p99 ms", "pickle and shared memory", "times faster")
+    print_table(header, [(f"{mib} MiB, {torch.cuda.get_device_name()}", *(f"{f:.2f}" for f in figures))])
+
+
+def _pickled_ms(mib: int, rounds: int = 5) -> float:
+    tensor, (near, far) = _tensor(mib), multiprocessing.Pipe()
+    reader = multiprocessing.get_context("spawn").Process(target=_unpickle, args=(far, rounds + 1))
+    reader.start()
+    times = []
+    for _ in range(rounds + 1):
+        sent, data = time.monotonic(), pickle.dumps(tensor.cpu(), pickle.HIGHEST_PROTOCOL)
+        shared = SharedMemory(create=True, size=len(data))
+        assert shared.buf is not None
+        shared.buf[: len(data)] = data
+        near.send(shared.name)
+        times.append(near.recv() - sent)
+        shared.close()
+        shared.unlink()
+    reader.join()
+    return float(statistics.median(times[1:]) * 1e3)
+
+
+def _unpickle(pipe: Connection, rounds: int) -> None:
+    for _ in range(rounds):
+        shared = SharedMemory(pipe.recv())
+        assert shared.buf is not None
+        arrived = _arrival(pickle.loads(shared.buf).cuda())
+        shared.close()
+        pipe.send(arrived)
+
+
+@main.command()
+@click.option("--ray-python", required=True, help="The Python of an environment that has ray[serve].")
+@click.option("--mib", default=16, show_default=True)
+@click.option("--rounds", default=5, show_default=True)
+def cpu(ray_python: str, mib: int, rounds: int) -> None:
+    """One HTTP request at a time through three stages, each of which checks the array that it is handed.
+
+    Ray listens on every interface, so run this where there is only loopback: `make bench-payloads` does.
+    """
+    if [name for _, name in socket.if_nameindex() if name != "lo"]:
+        raise click.UsageError("run it in a network namespace that has only loopback")
+    stages = [
+        {"name": name, "engine": "synthetic", "engine_args": {"payload_mib": size}}
+        for name, size in (("first", mib), ("second", mib), ("third", 0))
+    ]
+    ours, theirs = free_port(), free_port()
+    with tempfile.TemporaryDirectory() as home, pipeline_file(stages) as path, fleet(str(path), ours, 3):
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # Or else it asks cloud metadata services.
+        settings = {"HOME": home, "RAY_USAGE_STATS_ENABLED": "0", "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1"}
+        command = [ray_python, Path(__file__).with_name("peers") / "ray_pipeline.py", str(theirs), str(mib)]
+        with subprocess.Popen(command, env=os.environ | settings, stdin=subprocess.PIPE):  # type: ignore[arg-type]
+            body = json.dumps({"model": "bench", "prompt": "go", "max_tokens": 1}).encode()
+            pairs = [
+                [median_ms(port, "/v1/completions", body) for port in (ours, theirs)] for _ in range(rounds)
+            ]
+    medians = [statistics.median(column) for column in (*zip(*pairs, strict=True), [a / b for a, b in pairs])]
+    row = (f"p50 ms, two hops of {mib} MiB", *(f"{median:.2f}" for median in medians))
+    print_table(("", "omnifleet", "Ray Serve", "ratio"), [row])
+
+
+if __name__ == "__main__":
+    main()

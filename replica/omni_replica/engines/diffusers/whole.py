@@ -1,0 +1,150 @@
+"""A diffusers pipeline as one stage."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
+from typing import Annotated, Any
+
+import PIL.Image
+from msgspec import Meta
+
+from omni_pipeline import Chunk, InvalidRequest, Progress, Video, images
+from omni_pipeline.errors import StageFailed
+from omni_replica import Request, Stage
+from omni_replica.engines.diffusers.calling import Caller
+from omni_replica.engines.diffusers.families import family_of
+from omni_replica.engines.diffusers.line import Device
+from omni_replica.engines.diffusers.loading import CacheBackend, Model, Offload
+from omni_replica.engines.diffusers.order import ARGUMENTS, Order, Sizes
+from omni_replica.engines.diffusers.stepping import Stepper
+from omni_replica.engines.weights import Dtype
+
+Positive = Annotated[int, Meta(ge=1)]
+Interval = Annotated[float, Meta(ge=0)]
+_DEFAULT_FPS = 16
+
+
+class _Whole(Stage):
+    recovery = "continue"
+    honours: tuple[str, ...] = (*ARGUMENTS, "size", "extra")
+    _output_type = "pil"
+    _default_batch = 4
+
+    def __init__(
+        self,
+        model: str,
+        revision: str | None = None,
+        device: str = "auto",
+        dtype: Dtype = "auto",
+        variant: str | None = None,
+        without: tuple[str, ...] = (),
+        lora: str | None = None,
+        lora_scale: float = 1,
+        quantization_config: dict[str, Any] | None = None,
+        vae_slicing: bool = False,
+        vae_tiling: bool = False,
+        cpu_offload: Offload | None = None,
+        device_map: str | None = None,
+        cache_backend: CacheBackend | None = None,
+        cache_config: dict[str, Any] | None = None,
+        max_batch_size: Positive | None = None,
+        max_side: Positive = 2048,
+        max_frames: Positive = 257,
+        cuda_graphs: bool = True,
+        checkpoint_s: Interval = 1,
+    ) -> None:
+        loaded = Model(
+            model,
+            revision,
+            device=device,
+            dtype=dtype,
+            variant=variant,
+            without=without,
+            lora=lora,
+            lora_scale=lora_scale,
+            quantization_config=quantization_config,
+            vae_slicing=vae_slicing,
+            vae_tiling=vae_tiling,
+            cpu_offload=cpu_offload,
+            device_map=device_map,
+        )
+        self.revision, self._max_frames = loaded.revision, max_frames
+        self._device, self._sizes = Device(), Sizes.of(loaded.pipeline, max_side)
+        # These three work through hooks that follow a pipeline's own call.
+        self._family = None if cpu_offload or device_map or cache_backend else family_of(loaded)
+        if self._family:
+            graphs = cuda_graphs and not quantization_config
+            self._stepper = Stepper(self._family, self._device, max_batch_size or 16, graphs, checkpoint_s)
+            lacking = {"num_frames", "extra"}
+        else:
+            # A step cache decides for a whole batch, so one request would change another's picture.
+            batch = 1 if cache_backend else max_batch_size or self._default_batch
+            self._caller = caller = Caller(loaded, self._device, batch, self._output_type)
+            lacking = set(ARGUMENTS) - caller.parameters.keys()
+            lacking |= set() if "width" in caller.parameters else {"size"}
+            if cache_backend:
+                loaded.enable_cache(
+                    cache_backend, cache_config or {}, lambda: caller.running.current_timestep
+                )
+        self.honours = tuple(name for name in self.honours if name not in lacking)
+
+    async def warm_up(self) -> None:
+        if family := self._family:
+            await self._device.run(self._stepper.warm_up)
+            if family.device.type == "cuda":
+                await self._device.run(family.encode, [""], [""])
+
+    async def run(self, request: Request) -> AsyncIterator[Any]:
+        if request.committed:  # Its one output came through, and only the ending was lost.
+            return
+        if (request.params.num_frames or 0) > self._max_frames:
+            raise InvalidRequest(f"num_frames: it may be at most {self._max_frames}", param="num_frames")
+        order = await asyncio.to_thread(Order.of, request, self._sizes)
+        async with aclosing(await self._start(request, order)) as steps:
+            async for step in steps:
+                yield step if isinstance(step, Progress) else await self._finish(request, step)
+
+    async def _start(self, request: Request, order: Order) -> AsyncGenerator[Any, None]:
+        if self._family is None:
+            return self._caller.call(request, order)
+        negative = request.params.negative_prompt or ""
+        (encoded,) = await self._device.run(self._family.encode, [request.text], [negative])
+        return self._stepper.denoise(request, order, encoded)
+
+    async def _finish(self, request: Request, result: Any) -> Any:
+        raise NotImplementedError
+
+
+class Images(_Whole):
+    honours = (*_Whole.honours, "output_format")
+
+    async def _finish(self, request: Request, result: Any) -> Any:
+        is_filtered = False
+        if self._family:
+            result, is_filtered = await self._device.run(self._family.decode, result)
+        if not isinstance(result, PIL.Image.Image):
+            raise StageFailed('this model does not make images; for a video model, set "task: video"')
+        return await as_file(request, result, is_filtered)
+
+
+class Videos(_Whole):
+    honours = (*_Whole.honours, "fps")
+    _default_batch = 1
+
+    async def _finish(self, request: Request, result: Any) -> Any:
+        if not isinstance(result, list):
+            raise StageFailed('this model does not make videos; leave out "task: video"')
+        return await asyncio.to_thread(Video.from_frames, result, request.params.fps or _DEFAULT_FPS)
+
+
+class Latents(_Whole):
+    _output_type = "latent"
+
+    async def _finish(self, request: Request, result: Any) -> Any:
+        return Chunk(items=(result if self._family else result[None],))
+
+
+async def as_file(request: Request, picture: PIL.Image.Image, is_filtered: bool) -> Any:
+    if is_filtered:
+        request.finish_reason = "content_filter"
+    return await asyncio.to_thread(images.encode, picture, request.params.output_format or "png")

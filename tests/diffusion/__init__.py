@@ -1,0 +1,1 @@
+"""The diffusers engine, on tiny random pipelines."""

@@ -1,0 +1,121 @@
+"""Diffusion through real heads and replicas."""
+
+import asyncio
+import base64
+import io
+import json
+import os
+import signal
+
+import PIL.Image
+import pytest
+
+from omni_head import AsyncOmni, Omni
+from omni_pipeline import SamplingParams
+from tests.cluster import until
+from tests.diffusion.tiny import BATCH_TOLERANCE, directly, error, loaded
+
+ASKED = {"num_inference_steps": 4, "guidance_scale": 5, "negative_prompt": "fog"}
+
+
+def opened(entry):
+    return PIL.Image.open(io.BytesIO(base64.b64decode(entry.b64_json)))
+
+
+async def test_a_folder_alone_serves_the_openai_image_routes(cluster, model):
+    import openai
+
+    head = await cluster.head(model("unet"), up=1)
+    images, pipeline = head.client().images, loaded(model("unet"))
+    asked = {"model": head.model, "prompt": "a cat", "extra_body": ASKED | {"seed": 7}}
+    (one,) = images.generate(size="48x32", **asked).data
+    assert error(opened(one), directly(pipeline, "a cat", 7, "48x32", **ASKED)) == 0
+    for seed, entry in enumerate(images.generate(n=3, **asked).data, 7):
+        assert error(opened(entry), directly(pipeline, "a cat", seed, **ASKED)) < 0.01
+    for format in ("jpeg", "webp"):
+        assert opened(images.generate(output_format=format, **asked).data[0]).format == format.upper()
+
+    *steps, last = images.generate(size="48x32", stream=True, **asked)
+    assert {event.type for event in steps} == {"image_generation.progress"}
+    assert [event.step for event in steps] == sorted({event.step for event in steps}) and steps[-1].step == 4
+    assert (last.type, last.b64_json) == ("image_generation.completed", one.b64_json)
+
+    upload = ("cat.png", base64.b64decode(one.b64_json))
+    asked["extra_body"] |= {"strength": 0.5}
+    (edited,) = images.edit(image=upload, **asked).data
+    from_image = loaded(model("unet"), "cpu", "AutoPipelineForImage2Image")
+    assert (
+        error(opened(edited), directly(from_image, "a cat", 7, image=opened(one), strength=0.5, **ASKED)) == 0
+    )
+    assert opened(images.edit(image=[upload], size="16x24", **asked).data[0]).size == (16, 24)
+
+    for wrong, words in [
+        ({"size": "0x0"}, "multiples of 8, from 8 to 2048"),
+        ({"size": "30x32", "stream": True}, "such as 32x32"),
+        ({"image": ("cat.png", b"not one")}, "not a PNG"),
+        ({"mask": upload}, '"mask" is not supported'),
+    ]:
+        with pytest.raises(openai.BadRequestError, match=words):
+            images.edit(**{"image": upload} | asked | wrong)
+
+
+async def test_the_bundled_split_resumes_a_killed_denoiser_from_a_recent_step(cluster, model, device):
+    args = {"model": model("unet"), "engine_args": {"device": device}, "shm_threshold_bytes": 0}
+    overrides = dict.fromkeys(("encode", "denoise", "decode"), args)
+    overrides["denoise"] = args | {"num_replicas": 2}
+    overrides["denoise"]["engine_args"] = {"device": device, "checkpoint_s": 0.05, "cuda_graphs": False}
+    head = await cluster.head("image", "--stage-overrides", json.dumps(overrides))
+    await head.up(4, 240)
+    body = {"model": "image", "prompt": "a cat", "seed": 5} | ASKED | {"num_inference_steps": 300}
+    answer = asyncio.create_task(asyncio.to_thread(head.call, "/v1/images/generations", body))
+
+    def denoising():
+        return next((row["stages"][1] for row in head.requests()), {})
+
+    await until(lambda: (denoising().get("progress") or [0])[0] > 200)
+    os.kill(pid := head.busiest("denoise")["pid"], signal.SIGKILL)
+    status, content = await answer
+    assert status == 200 and head.replica(pid)["served"] == 0
+    picture = PIL.Image.open(io.BytesIO(base64.b64decode(content["data"][0]["b64_json"])))
+    del body["model"]
+    assert error(picture, directly(loaded(model("unet"), device), **body)) == 0
+    assert "resuming at step" in head.process.log
+    assert f'from "denoise" come by {"shm" if device == "cpu" else "cuda-ipc"}' in head.process.log
+
+
+async def test_python_gets_latents_and_progress(model):
+    async with AsyncOmni(model("dit"), final_output_type="latent") as omni:
+
+        async def pieces_of(prompt):
+            params = SamplingParams(seed=1, **ASKED)
+            return [piece async for piece in omni.generate(prompt, sampling_params_list=params)]
+
+        pieces, others = await asyncio.gather(pieces_of("a cat"), pieces_of("two dogs"))
+    outputs = [next(piece for piece in each if piece.items) for each in (pieces, others)]
+    for prompt, output in zip(["a cat", "two dogs"], outputs, strict=True):
+        right = directly(loaded(model("dit")), prompt, 1, output_type="latent", **ASKED)
+        assert (
+            output.latents.shape == (1, 4, 16, 16) and error(output.latents, right) < BATCH_TOLERANCE["cpu"]
+        )
+    assert pieces[0].latents is None and pieces[0].progress.done
+    assert (pieces[-1].progress.done, pieces[-1].progress.total) == (4, 4)
+
+
+async def test_run_saves_a_video_model_as_mp4(cluster, model):
+    defaults = {"size": "32x16", "num_frames": 5, "num_inference_steps": 2}
+    overrides = json.dumps({"model": {"default_sampling_params": defaults}})
+    run = await cluster.finish(
+        "omni-head", "run", model("video"), "--prompt", "x", "--stage-overrides", overrides
+    )
+    assert run.returncode == 0 and (cluster.folder / "model.0.mp4").read_bytes()[4:8] == b"ftyp"
+
+
+def test_illustrate_paints_what_the_language_model_wrote(model):
+    with Omni("illustrate", stage_overrides={"paint": {"model": model("unet")}}) as omni:
+        (output,) = omni.generate(
+            "a lighthouse", SamplingParams(seed=1, max_tokens=20, num_inference_steps=3)
+        )
+    assert "lighthouse" in output.text and len(output.text.split()) > 5
+    assert (
+        error(output.images[0], directly(loaded(model("unet")), output.text, 1, num_inference_steps=3)) == 0
+    )
