@@ -24,7 +24,7 @@ def clip_tokenizer() -> Any:
 
 def clip_config(width: int, layers: int, heads: int) -> Any:
     sizes: dict[str, Any] = {"hidden_size": width, "intermediate_size": 4 * width, "projection_dim": width}
-    tokens = {"vocab_size": 514, "bos_token_id": 512, "eos_token_id": 513}
+    tokens: dict[str, Any] = {"vocab_size": 514, "bos_token_id": 512, "eos_token_id": 513}
     return transformers.CLIPTextConfig(num_hidden_layers=layers, num_attention_heads=heads, **sizes | tokens)
 
 

@@ -21,11 +21,12 @@ def stage(class_name, name, engine_args=(), **keys):
 
 
 def shared_bytes(*pids):
-    total = 0
+    files = {}
     for file in (file for pid in pids for file in Path(f"/proc/{pid}/fd").iterdir()):
         with contextlib.suppress(FileNotFoundError):
-            total += file.stat().st_size if "omnifleet-payload" in str(file.readlink()) else 0
-    return total
+            if "omnifleet-payload" in str(file.readlink()):
+                files[file.stat().st_ino] = file.stat().st_size
+    return sum(files.values())
 
 
 def holder(head):

@@ -1,16 +1,20 @@
 """The memory in which a producer keeps a payload."""
 
+import mmap
 import os
 import threading
 from abc import ABC, abstractmethod
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 
 from omni_wire.items import host_bytes
 
-_MAX_SHARED_BLOCKS = 256
-"""Each takes a file descriptor, and a process often has only 1,024."""
+MAPPED_S = 4
+"""How long a consumer keeps a block mapped after its last use, even if the producer has died."""
+_MAX_SHARED_BLOCKS = 192
+"""Each takes two file descriptors, and a process often has only 1,024."""
 
 
 class Block(ABC):
@@ -31,10 +35,10 @@ class Block(ABC):
     def close(self) -> None: ...
 
 
-class PrivateBlock(Block):
-    def __init__(self, capacity: int) -> None:
+class HostBlock(Block):
+    def __init__(self, capacity: int, content: np.ndarray | None = None) -> None:
         super().__init__(capacity)
-        self._content = np.zeros(capacity, np.uint8)
+        self._content = np.zeros(capacity, np.uint8) if content is None else content
 
     def fill(self, arrays: list[tuple[int, Any]]) -> None:
         for offset, array in arrays:
@@ -47,44 +51,31 @@ class PrivateBlock(Block):
         del self._content
 
 
-class SharedBlock(Block):
-    """A file in memory that has no name, so that it goes with the last process that has it open.
+class SharedBlock(HostBlock):
+    """A file in memory that has no name, so that it goes with the last process that uses it.
 
-    It is not in /dev/shm, whose size therefore does not matter. It is written and read, never mapped,
-    so a lack of memory is an OSError and not a SIGBUS.
+    It is not in /dev/shm, whose size therefore does not matter. All its pages are allocated before it
+    is mapped, so a lack of memory is an OSError here and not a SIGBUS later.
     """
 
     _room = threading.Semaphore(_MAX_SHARED_BLOCKS)
 
     def __init__(self, capacity: int) -> None:
-        super().__init__(capacity)
         if not (hasattr(os, "memfd_create") and self._room.acquire(blocking=False)):
             raise OSError("no shared memory is to be had")
-        try:
+        with ExitStack() as undo:
+            undo.callback(self._room.release)
             self.descriptor = os.memfd_create("omnifleet-payload")
-        except OSError:
-            self._room.release()
-            raise
-
-    def fill(self, arrays: list[tuple[int, Any]]) -> None:
-        os.ftruncate(self.descriptor, self.capacity)
-        for offset, array in arrays:
-            content, done = host_bytes(array).data, 0
-            while done < len(content):
-                done += os.pwrite(self.descriptor, content[done:], offset + done)
-
-    def read(self) -> np.ndarray:
-        return read_file(self.descriptor, self.size)
+            undo.callback(os.close, self.descriptor)
+            os.posix_fallocate(self.descriptor, 0, capacity)
+            super().__init__(capacity, map_file(self.descriptor, mmap.PROT_READ | mmap.PROT_WRITE))
+            self._undo = undo.pop_all()
 
     def close(self) -> None:
-        os.close(self.descriptor)
-        self._room.release()
+        super().close()
+        self._undo.close()
 
 
-def read_file(descriptor: int, size: int) -> np.ndarray:
-    content, done = np.empty(size, np.uint8), 0
-    while done < size:
-        if not (count := os.preadv(descriptor, [content.data[done:]], done)):
-            raise OSError("the shared memory is shorter than its payload")
-        done += count
-    return content
+def map_file(descriptor: int, access: int = mmap.PROT_READ) -> np.ndarray:
+    """It is unmapped when nothing refers to the array."""
+    return np.frombuffer(mmap.mmap(descriptor, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, access), np.uint8)

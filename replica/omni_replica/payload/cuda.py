@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from omni_replica.payload.blocks import Block
+from omni_replica.payload.blocks import MAPPED_S, Block
 from omni_replica.payload.channel import Channel
 from omni_replica.payload.spares import Spares
 from omni_replica.payload.tensors import has_cuda, torch, view
@@ -21,8 +21,6 @@ from omni_replica.payload.transports import Transport, Unusable
 
 GRANULE = 2 << 20
 """CUDA carves smaller allocations out of a common one, all of which a handle would expose."""
-MAPPED_S = 4
-"""How long a consumer keeps a block mapped after its last use, even if the producer has died."""
 _MAX_MAPPINGS = 256
 _MARK_BYTES = 16
 

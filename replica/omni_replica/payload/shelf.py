@@ -14,14 +14,14 @@ from typing import Any
 from omni_pipeline.catalog import BUILTIN_TRANSPORTS
 from omni_pipeline.command import join_address
 from omni_replica.payload import cuda
-from omni_replica.payload.blocks import Block, PrivateBlock, SharedBlock
+from omni_replica.payload.blocks import MAPPED_S, Block, HostBlock, SharedBlock
 from omni_replica.payload.channel import Ask, Channel, Parcel, Refusal
 from omni_replica.payload.spares import Spares
 from omni_replica.payload.transports import Unusable, load_transport
 
 log = logging.getLogger(__name__)
 
-_SPARE_S = 2 * cuda.MAPPED_S  # CUDA wants a block unmapped everywhere before it is freed.
+_SPARE_S = 2 * MAPPED_S  # CUDA wants a block unmapped everywhere before it is freed.
 _PATIENCE_S = 30
 _MAX_CONNECTIONS = 256
 
@@ -73,7 +73,7 @@ class Shelf:
 
     def _filled(self, arrays: list[tuple[int, Any]], size: int, gpu: Any) -> Block:
         """The best kind of block that there is memory for."""
-        *better, last = *([] if gpu is None else [gpu]), SharedBlock, PrivateBlock
+        *better, last = *([] if gpu is None else [gpu]), SharedBlock, HostBlock
         for kind in better:
             with suppress(OSError):
                 return self._fill(kind, arrays, size)

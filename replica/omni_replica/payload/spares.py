@@ -47,5 +47,6 @@ class Spares(Generic[T]):
                 expired = self._things.pop(0) if wait_s <= 0 else None
             if expired:
                 self._close(expired[1])
+                del expired
             else:
                 time.sleep(wait_s)

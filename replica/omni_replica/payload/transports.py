@@ -11,9 +11,12 @@ import numpy as np
 
 from omni_pipeline.catalog import BUILTIN_TRANSPORTS
 from omni_pipeline.errors import PipelineError
-from omni_replica.payload.blocks import Block, SharedBlock, read_file
+from omni_replica.payload.blocks import MAPPED_S, Block, SharedBlock, map_file
 from omni_replica.payload.channel import Channel
+from omni_replica.payload.spares import Spares
 from omni_wire.items import host_bytes
+
+_MAX_MAPPINGS = 64
 
 
 class Unusable(Exception):
@@ -48,7 +51,10 @@ class Pull(Transport):
 
 
 class SharedMemory(Transport):
-    """The producer passes the descriptor of a file in memory."""
+    """The producer passes the descriptor of a file in memory, and the consumer copies out of that."""
+
+    def __init__(self) -> None:
+        self._mapped = Spares[np.ndarray](lambda _: None, MAPPED_S, _MAX_MAPPINGS)
 
     def check(self, block: Block, channel: Channel) -> None:
         if not channel.is_local:
@@ -70,9 +76,13 @@ class SharedMemory(Transport):
         if not descriptors:
             raise Unusable("there is no shared memory") if mark else ConnectionError("the producer has gone")
         try:
-            return read_file(descriptors[0], size)
+            file = os.fstat(descriptors[0]).st_ino
+            if (mapped := self._mapped.take(file)) is None:
+                mapped = map_file(descriptors[0])
         finally:
             os.close(descriptors[0])
+        self._mapped.put(file, mapped)
+        return mapped[:size].copy()
 
 
 def load_transport(name: str) -> Transport:
