@@ -29,8 +29,8 @@ IDLE_S = 10
 
 
 @click.command()
-@click.option("--rounds", default=5, show_default=True)
-@click.option("--seconds", default=3.0, show_default=True, help="For each case, server and round.")
+@click.option("--rounds", default=25, show_default=True)
+@click.option("--seconds", default=0.5, show_default=True, help="For each case, server and round.")
 def main(rounds: int, seconds: float) -> None:
     """Prints medians. The two servers take turns, so that both see the same machine."""
     ours, sketch, *workers = (free_port() for _ in range(4))

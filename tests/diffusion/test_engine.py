@@ -257,19 +257,6 @@ async def test_dtype_tiling_and_slicing_are_diffusers_own(model):
     assert stage._family.pipeline.vae.use_slicing
 
 
-async def test_a_quantization_config_is_applied(model):
-    config = {
-        "quant_backend": "torchao",
-        "quant_kwargs": {"quant_type": "Int8WeightOnlyConfig"},
-        "components_to_quantize": ["transformer"],
-    }
-    stage = Latents(model("dit"), device="cpu", quantization_config=config)
-    (latents,) = (await Driver(stage).start("a cat", **ASKED).output()).items
-    assert (
-        1e-4 < error(latents, directly(loaded(model("dit")), "a cat", 0, output_type="latent", **ASKED)) < 0.5
-    )
-
-
 async def test_the_models_safety_checker_is_obeyed_unless_it_is_left_out(model, tmp_path):
     from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
 

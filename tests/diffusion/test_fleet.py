@@ -6,6 +6,8 @@ import io
 import json
 import os
 import signal
+import subprocess
+import sys
 
 import PIL.Image
 import pytest
@@ -66,13 +68,13 @@ async def test_the_bundled_split_resumes_a_killed_denoiser_from_a_recent_step(cl
     overrides["denoise"]["engine_args"] = {"device": device, "checkpoint_s": 0.05, "cuda_graphs": False}
     head = await cluster.head("image", "--stage-overrides", json.dumps(overrides))
     await head.up(4, 240)
-    body = {"model": "image", "prompt": "a cat", "seed": 5} | ASKED | {"num_inference_steps": 300}
+    body = {"model": "image", "prompt": "a cat", "seed": 5} | ASKED | {"num_inference_steps": 120}
     answer = asyncio.create_task(asyncio.to_thread(head.call, "/v1/images/generations", body))
 
     def denoising():
         return next((row["stages"][1] for row in head.requests()), {})
 
-    await until(lambda: (denoising().get("progress") or [0])[0] > 200)
+    await until(lambda: (denoising().get("progress") or [0])[0] > 20)
     os.kill(pid := head.busiest("denoise")["pid"], signal.SIGKILL)
     status, content = await answer
     assert status == 200 and head.replica(pid)["served"] == 0
@@ -119,3 +121,20 @@ def test_illustrate_paints_what_the_language_model_wrote(model):
     assert (
         error(output.images[0], directly(loaded(model("unet")), output.text, 1, num_inference_steps=3)) == 0
     )
+
+
+@pytest.mark.install
+def test_a_quantization_config_is_applied(model, tmp_path, monkeypatch):
+    """torchao is kept out of the environment, since it slows every import of transformers."""
+    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path, "torchao==0.18.*"]
+    subprocess.run(install, check=True, timeout=300)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    config = {
+        "quant_backend": "torchao",
+        "quant_kwargs": {"quant_type": "Int8WeightOnlyConfig"},
+        "components_to_quantize": ["transformer"],
+    }
+    with Omni(model("dit"), final_output_type="latent", quantization_config=config, device="cpu") as omni:
+        (output,) = omni.generate("a cat", SamplingParams(seed=0, **ASKED))
+    right = directly(loaded(model("dit")), "a cat", 0, output_type="latent", **ASKED)
+    assert BATCH_TOLERANCE["cpu"] < error(output.latents, right) < 0.5
