@@ -95,6 +95,17 @@ class BlocksOnce(Blocks):
     recovery = "restart"
 
 
+class BlocksInBatches(Stage):
+    honours = ("max_tokens",)
+
+    def __init__(self, mib: float):
+        self.mib = mib
+
+    async def run_batch(self, requests):
+        for number in range(requests[0].params.max_tokens):
+            yield [block(number, self.mib)] * len(requests)
+
+
 class Forgetful(Blocks):
     """Goes on from its text, and overlooks that its items were lost."""
 

@@ -90,13 +90,14 @@ def params_for(steps: Route, target: Modality, params: SamplingParams) -> StageP
         return {}
     if len(steps) == 1 and not steps[0].stage.fixed_sampling_params:
         return {steps[0].stage.name: params}
-    stages = [step.stage for step in steps if step.stage.converts("text", target)] or [steps[0].stage]
-    if any(_VISUAL.intersection(step.stage.produces) for step in steps):
+    stages = [step.stage for step in steps if step.stage.converts("text", target)]
+    if target in (*_VISUAL, "text") and any(step.output in _VISUAL for step in steps):
         stages = [
             s.stage
             for s in steps
             if _VISUAL.intersection(s.stage.produces) or s.stage.converts("text", "text")
         ]
+    stages = stages or [steps[0].stage]
     if given := {stage.name: params for stage in stages if not stage.fixed_sampling_params}:
         return given
     refuse_if_fixed(params)

@@ -3,11 +3,13 @@
 import importlib.metadata
 import importlib.util
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 ENTRY_POINT_GROUP = "omnifleet.engines"
+MODELS_GROUP = "omnifleet.models"
 
 
 class Task(msgspec.Struct, frozen=True):
@@ -85,6 +87,14 @@ BUILTIN_TRANSPORTS = {"cuda-ipc": "cuda:CudaIpc", "shm": "transports:SharedMemor
 def plugin_engines() -> dict[str, str]:
     """The engines that other packages have given a short name, each with its `module:Class`."""
     return {point.name: point.value for point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)}
+
+
+def model_pipeline(architectures: Iterable[object]) -> Path | None:
+    """The pipeline file of the package that serves one of these. The package is not imported."""
+    for point in importlib.metadata.entry_points(group=MODELS_GROUP):
+        if point.name in architectures and (spec := importlib.util.find_spec(point.module)) and spec.origin:
+            return Path(spec.origin).with_name("pipeline.yaml")
+    return None
 
 
 def engine_class_name(engine: str, task: str | None) -> str:

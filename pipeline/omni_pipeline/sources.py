@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from omni_pipeline import hub
+from omni_pipeline.catalog import model_pipeline
 from omni_pipeline.document import read_yaml
 from omni_pipeline.errors import PipelineError, unknown
 from omni_pipeline.spec import KeyPath
@@ -14,7 +15,10 @@ BUNDLED = Path(__file__).parent / "bundled"
 SPOKEN_QUESTION = BUNDLED / "question.wav"
 PIPER_VOICE = re.compile(r"(?P<locale>(?P<language>[a-z]{2,3})_[A-Z]{2})-(?P<name>\w+)-(?P<quality>\w+)")
 MAX_FILE_BYTES = 1 << 20
-_VIDEO_CLASS = re.compile(r"Video|[IT]2V|Wan|LTX|Mochi|Allegro|Latte|Animate|SkyReels|UNet3D|SpatioTemporal")
+_VIDEO_CLASS = re.compile(
+    "Video|[IT]2V|Wan|LTX|Mochi|Allegro|Latte|Animate|SkyReels|UNet3D|SpatioTemporal"
+    "|Helios|ConsisID|ToWorld|Cosmos2_5"
+)
 
 
 def read_source(source: str, engine: object = None) -> tuple[Any, dict[KeyPath, str], Path]:
@@ -37,6 +41,13 @@ def read_source(source: str, engine: object = None) -> tuple[Any, dict[KeyPath, 
         raise PipelineError(
             f"{unknown('pipeline', source, bundled)}. It is not a file, nor a model that loads: {reason}"
         ) from None
+    if isinstance(stage, Path):
+        data, places = _read_file(stage, f"{stage.parent.name}/{stage.name}")
+        return (
+            data | {"name": source, "stages": [{"model": source} | each for each in data["stages"]]},
+            places,
+            Path.cwd(),
+        )
     return {"name": source, "stages": [{"name": "model", "model": source} | stage]}, {}, Path.cwd()
 
 
@@ -51,7 +62,8 @@ def _read_file(path: Path, name: str) -> tuple[Any, dict[KeyPath, str]]:
     return read_yaml(content, name)
 
 
-def _stage_for(model: str, engine: object) -> dict[str, Any]:
+def _stage_for(model: str, engine: object) -> dict[str, Any] | Path:
+    """The keys of its one stage, or else the pipeline file of a plug-in."""
     if engine not in (None, "transformers", "vllm", "diffusers"):  # Its model may be on no hub.
         return {"engine": engine}
     if model.endswith(".onnx") or PIPER_VOICE.fullmatch(model):
@@ -62,6 +74,8 @@ def _stage_for(model: str, engine: object) -> dict[str, Any]:
     if config is None:
         raise ValueError("it has no config.json or model_index.json")
     match json.loads(config.read_bytes()):
+        case {"architectures": [*names]} if engine is None and (plugin := model_pipeline(names)):
+            return plugin
         case {"model_type": "whisper"}:
             return {"engine": "whisper"}
         case {"is_encoder_decoder": True}:

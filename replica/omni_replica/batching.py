@@ -4,8 +4,8 @@ import asyncio
 from contextlib import aclosing, suppress
 from typing import Any
 
-from omni_pipeline import Progress
 from omni_pipeline.errors import PipelineError, StageFailed
+from omni_pipeline.spec import StageSpec
 from omni_replica.calling import Outputs, as_generator
 from omni_replica.payload.packing import weigh
 from omni_replica.request import Request
@@ -19,7 +19,7 @@ class _Member:
         self.request = request
         self.arrived_at = asyncio.get_running_loop().time()
         # One slow reader must not hold up the batch, so its backlog is bounded by weight and not by credit.
-        self.outputs: asyncio.Queue[Any] = asyncio.Queue()
+        self.outputs: asyncio.Queue[tuple[Any, int]] = asyncio.Queue()
         self.backlog = 0
         self.has_left = False
         self.released = asyncio.Event()
@@ -28,7 +28,7 @@ class _Member:
 class Batcher:
     """Runs one batch at a time. The replica's slots bound how many requests wait here."""
 
-    def __init__(self, stage: Stage, max_output_bytes: float) -> None:
+    def __init__(self, stage: Stage, spec: StageSpec) -> None:
         size, wait_ms = stage.max_batch_size, stage.max_batch_wait_ms
         if not (isinstance(size, int) and size >= 1 and isinstance(wait_ms, int | float) and wait_ms >= 0):
             raise PipelineError(
@@ -37,7 +37,10 @@ class Batcher:
         if stage.streams_input:
             raise PipelineError("a stage with run_batch cannot have streams_input")
         self._stage = stage
-        self._max_output_bytes = max_output_bytes
+        self._max_output_bytes, self._max_pinned_bytes = (
+            spec.max_output_mib * 2**20,
+            spec.max_pinned_mib * 2**20,
+        )
         self._run_batch = as_generator(stage.run_batch)
         self._waiting: list[_Member] = []
         self._full = asyncio.Event()
@@ -51,7 +54,11 @@ class Batcher:
         if self._worker is None or self._worker.done():
             self._worker = asyncio.create_task(self._work())
         try:
-            while (output := await member.outputs.get()) is not _END:
+            while True:
+                output, weight = await member.outputs.get()
+                member.backlog -= weight
+                if output is _END:
+                    return
                 if isinstance(output, BaseException):
                     raise output
                 yield output
@@ -93,7 +100,7 @@ class Batcher:
                 await self._run([member])
             return
         for member in batch:
-            member.outputs.put_nowait(ending)
+            member.outputs.put_nowait((ending, 0))
             member.released.set()
 
     def _share_out(self, outputs: Any, batch: list[_Member]) -> None:
@@ -102,13 +109,18 @@ class Batcher:
                 f"run_batch must give a list with one entry for each of its {len(batch)} requests"
             )
         for member, output in zip(batch, outputs, strict=True):
-            if not (member.has_left or member.outputs.empty() or isinstance(output, Progress)):
+            weight = 0
+            if not (member.has_left or member.outputs.empty()):
                 with suppress(Exception):  # The runner reports an output that cannot be packed.
-                    member.backlog += weigh(output)
-                if member.backlog > self._max_output_bytes:
-                    member.outputs.put_nowait(StageFailed("its output is more than max_output_mib"))
+                    weight = weigh(output)
+                member.backlog += weight
+                if (
+                    member.backlog
+                    > self._max_output_bytes + member.request.has_readers * self._max_pinned_bytes
+                ):
+                    member.outputs.put_nowait((StageFailed("its output is more than max_output_mib"), 0))
                     member.has_left = True
             if member.has_left:
                 member.released.set()
             elif output is not None:
-                member.outputs.put_nowait(output)
+                member.outputs.put_nowait((output, weight))

@@ -23,6 +23,8 @@ class Request:
     trace_headers: Mapping[str, str] | None = None
     is_rerun = False
     """An earlier attempt began, whether or not it emitted anything."""
+    has_readers = False
+    """A later stage will read its items."""
     checkpoint: Any = None
     """That of the latest Progress that an earlier attempt emitted with one."""
     can_resume = True

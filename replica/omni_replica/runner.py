@@ -80,11 +80,9 @@ class Runner:
         self._stage = stage
         self._engine = engine
         self._shelf, self._fetcher, self._threshold = shelf, fetcher, spec.shm_threshold_bytes
-        self._max_output_bytes = max_output_bytes = spec.max_output_mib * 2**20
+        self._max_output_bytes = spec.max_output_mib * 2**20
         batched = defines(stage, "run_batch")
-        self._run: Callable[..., Outputs] = (
-            Batcher(stage, max_output_bytes).run if batched else as_generator(stage.run)
-        )
+        self._run: Callable[..., Outputs] = Batcher(stage, spec).run if batched else as_generator(stage.run)
         self._jobs: dict[Slot, _Job] = {}
         self._pinned: dict[Slot, list[Held]] = {}
         """What finished attempts have left for their readers."""
@@ -135,7 +133,7 @@ class Runner:
 
     def _start(self, slot: Slot, submit: wire.Submit) -> None:
         request = FedRequest(submit.prompt, submit.params, id=submit.request_id, seed=submit.seed)
-        request.asked, request.is_rerun = submit.asked, submit.is_rerun
+        request.asked, request.is_rerun, request.has_readers = submit.asked, submit.is_rerun, submit.may_pin
         request.priority, request.trace_headers = submit.priority, submit.trace_headers
         if submit.inputs:
             request.expect({name: partial(self._open, slot, name) for name in submit.inputs}, submit.spoken)

@@ -22,6 +22,10 @@ class StopFilter:
         self._stops = stops
         self._held = ""
 
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._held)
+
     def push(self, text: str) -> str:
         """The text that is now safe to send. Once `stopped`, there is no more."""
         if not self._stops:

@@ -18,7 +18,7 @@ from tests.replica.driver import Driver
 
 ASKED = {"num_inference_steps": 5, "guidance_scale": 6, "negative_prompt": "fog", "size": "32x48"}
 FILM = {"num_inference_steps": 8, "size": "32x16", "num_frames": 5}
-SCHEDULERS = [None, "EulerAncestralDiscreteScheduler", "DPMSolverMultistepScheduler", "HeunDiscreteScheduler"]
+SCHEDULERS = [None, "EulerAncestralDiscreteScheduler", "DPMSolverMultistepScheduler", "TCDScheduler"]
 
 
 def batches_of(network):
@@ -121,6 +121,22 @@ async def test_other_pipelines_batch_whole_requests(model, device):
     assert max(sizes) > 2
 
 
+async def test_callers_images_never_share_a_call_and_a_failed_decode_leaves_no_harm(model):
+    stage = Images(model("sdxl"), device="cpu", dtype="float16")
+    driver, sizes = Driver(stage), batches_of(stage._caller.running.unet)
+    prompt = Prompt("x", images=(Image.from_pil(PIL.Image.new("RGB", (16, 16))),))
+    for attempt in [driver.start(prompt, num_inference_steps=4) for _ in range(2)]:
+        await attempt.output()
+    assert set(sizes) == {2}
+
+    def refuse(*_):
+        raise torch.OutOfMemoryError
+
+    with stage._caller.running.vae.decoder.register_forward_pre_hook(refuse):
+        assert "OutOfMemory" in (await driver.start("x", num_inference_steps=1).ending()).message
+    assert (await driver.start("x", num_inference_steps=1).output()).images
+
+
 async def test_a_batch_that_does_not_fit_in_memory_is_halved(model):
     def refuse(_, arguments):
         if len(arguments[0]) > 4:
@@ -145,7 +161,7 @@ async def test_a_checkpoint_resumes_to_the_very_same_latents(model, device, name
     saved = next(each.checkpoint for each in first.progress if each.done >= 7 and each.checkpoint)
     second = Driver(stage).start("a cat", seed=1, num_inference_steps=12, checkpoint=saved)
     assert error((await second.output()).items[0], whole) == 0
-    assert 0 < len(calls) <= (10 if scheduler == "HeunDiscreteScheduler" else 5)
+    assert 0 < len(calls) <= 5
 
 
 @pytest.mark.parametrize("name", ["unet", "sdxl"])
@@ -178,6 +194,11 @@ async def test_what_the_model_cannot_do_is_the_callers_fault(model):
         (film.start("x", num_frames=1000), "at most 257"),
         (film.start("x", extra={"max_sequence_lenth": 8}), "max_sequence_length"),
         (film.start(Prompt("x", images=(picture,))), "cannot start from an image"),
+        (unet.start("x", num_inference_steps=1000), "more than this model's scheduler can take"),
+        (
+            Driver(Images(model("sdxl"))).start(Prompt("x", images=(picture,)), num_inference_steps=2),
+            "too low",
+        ),
         (unet.start("x", strength=0.5), "needs an image"),
         (unet.start(Prompt("x", images=(picture, picture))), "one image, not 2"),
         (unet.start(Prompt("x", images=(picture,)), strength=0.1, num_inference_steps=2), "too low"),

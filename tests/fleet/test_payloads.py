@@ -163,6 +163,17 @@ async def test_without_shared_memory_payloads_are_pulled_unless_the_edge_insists
     assert 'transport "shm" from "make" does not work' in (await head.stream(3)).error["message"]
 
 
+async def test_there_may_be_more_payloads_than_files_to_share_them_in(cluster, gate):
+    check = stage("Checker", "check", {"gate": str(gate)}, transports={"make": "shm"})
+    head = await cluster.by_hand(
+        stage("BlocksInBatches", "make", {"mib": 0.3}, max_output_mib=1), check, each=1
+    )
+    stream = head.stream(250)
+    await made(head)
+    gate.unlink()
+    assert await stream.whole() == counting(250)
+
+
 async def test_the_payload_port_gives_nothing_without_a_ticket(cluster, gate):
     head = await gated(cluster, gate, each=1)
     stream = head.stream(1)

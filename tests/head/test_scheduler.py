@@ -224,3 +224,19 @@ def test_a_reader_on_the_payloads_host_is_preferred_unless_it_is_busier(tmp_path
         chosen.add(script.submits[-1][0])
         script.scheduler.release(request, 0)
     assert chosen == expected
+
+
+def test_a_caller_that_does_not_read_cannot_keep_the_payload_budget(tmp_path):
+    (path := tmp_path / "two.yaml").write_text(
+        "{name: two, stages: [{name: synthetic, engine: synthetic}, {name: read, engine: synthetic}]}"
+    )
+    script = Script("maker", source=str(path), max_pinned_mib=1)
+    script.scheduler.snapshot("read", [pb.Replica(id="reader", address="reader", status=pb.STATUS_UP)], 0)
+    script.wait(0.1)
+    script.say("reader", wire.Welcome(8, "continue", True, (), None))
+    slow = script.ask()
+    script.say("maker", wire.Output(script.submits[-1][1].attempt, [Chunk("x")], 1, pinned=1 << 20))
+    script.say("reader", wire.Output(script.submits[-1][1].attempt, [Chunk("x")], wire.WINDOW))
+    assert where(script.ask()) is None and slow.behind_since is not None
+    script.wait(1.5, talking=("maker", "reader"))
+    assert slow.is_buffered and slow.behind_since is None

@@ -45,7 +45,9 @@ class Driver:
         self._gives_credit = gives_credit
         self._attempts, self._numbers = {}, itertools.count()
 
-    def start(self, prompt="", *, inputs=(), committed=(), seed=0, checkpoint=None, **params):
+    def start(
+        self, prompt="", *, inputs=(), committed=(), seed=0, checkpoint=None, has_readers=False, **params
+    ):
         prompt = Prompt(text=prompt) if isinstance(prompt, str) else prompt
         slot = Slot(None, next(self._numbers))
         attempt = self._attempts[slot] = Attempt(self._runner, slot)
@@ -60,6 +62,7 @@ class Driver:
                 inputs,
                 False,
                 list(committed),
+                may_pin=has_readers,
                 checkpoint=checkpoint,
             )
         )

@@ -7,8 +7,8 @@ from transformers import AutoTokenizer
 
 from omni_pipeline import Message, Prompt, SamplingParams
 from omni_replica.engines.answer import Answer
+from omni_replica.engines.sampler import Draw, choose
 from omni_replica.engines.transformers import Transformers
-from omni_replica.engines.transformers.sampler import sample
 from omni_wire import messages as wire
 from tests.cluster import until
 from tests.replica.driver import Driver
@@ -135,6 +135,7 @@ def test_characters_split_across_tokens_come_out_whole(folder):
 )
 def test_draws_follow_the_distribution_that_the_parameters_describe(params, shares):
     logits, order = torch.tensor([0.15, 0.5, 0.05, 0.3]).log(), [1, 3, 0, 2]
-    counts = Counter(int(sample(logits, SamplingParams(**params), 1, position)) for position in range(3000))
+    draws = [Draw(SamplingParams(**params), 1, position) for position in range(3000)]
+    counts = Counter(choose(logits.expand(3000, -1), draws).tolist())
     assert [counts[token] / 3000 for token in order] == pytest.approx(shares, abs=0.025)
     assert all(counts[token] == 0 for token, share in zip(order, shares, strict=True) if share == 0)

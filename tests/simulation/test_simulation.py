@@ -59,7 +59,7 @@ def forget_a_newer_hold(admission, settings, is_asleep, *_):
         ),
         (Admission, "settled", forget_a_newer_hold, "is asleep|have not ended|do not agree"),
         (Scheduler, "_unpin", lambda self, run: payloads.unpin(run), "still holds"),
-        (Scheduler, "_remake", lambda *_: None, "have not ended"),
+        (Scheduler, "_remake", lambda *_: None, "have not ended|still counts"),
         (Registry, "detach", lambda self, report: None, "the store is wrong"),
     ],
 )

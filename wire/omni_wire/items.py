@@ -43,7 +43,9 @@ def host_bytes(array: Any) -> np.ndarray:
 
 
 def as_numpy(layout: Layout, content: np.ndarray) -> np.ndarray:
-    """NumPy has no bfloat16, so that is widened to float32."""
+    """NumPy has no bfloat16, so that is widened to float32. Other types that it lacks come as bytes."""
+    if layout.device and layout.dtype != "bfloat16" and not hasattr(np, layout.dtype):
+        return content.reshape(*layout.shape, -1) if len(content) else content
     if layout.dtype == "bfloat16":
         return (content.view(np.uint16).astype(np.uint32) << 16).view(np.float32).reshape(layout.shape)
     if not math.prod(layout.shape):

@@ -100,6 +100,12 @@ def readable_until(source: Run | StreamedPrompt, start: int) -> int:
     return next((index for index in source.lost or () if index >= start), len(source.log))
 
 
+def fills_its_budget(run: Run) -> bool:
+    """It has a share in a replica's budget, all of which is taken."""
+    limit = run.step.stage.max_pinned_mib * 2**20
+    return run.maker is not None and is_pinned(run) and run.maker.member.pinned >= limit
+
+
 def has_room(run: Run, member: Member) -> bool:
     """A replica that holds its budget takes only the runs that a deadlock could be waiting for.
 

@@ -75,12 +75,14 @@ def starvation_error(run: Run, now: float) -> OmniError | None:
 
 
 def remedy_for_slow_reader(request: Request, now: float) -> Literal["park", "buffer"] | None:
-    """A caller that does not read must not keep others from a slot.
+    """A caller that does not read must not keep others from a slot, or from room for their payloads.
 
     Its runs step aside if all of them can resume. Otherwise they run on, and the head holds their output.
     """
     if request.behind_since is None or now - request.behind_since < SLOW_READER_S:
         return None
+    if any(map(payloads.fills_its_budget, request.runs.values())):
+        return "buffer"
     running = [(run, run.attempt) for run in request.runs.values() if run.attempt]
     if all(attempt.member.load < attempt.member.capacity for _, attempt in running):
         return None

@@ -53,16 +53,25 @@ class Answer:
         # Tidying would change text that has been sent. Not every tokenizer of vLLM's has the option.
         tidies = getattr(tokenizer, "clean_up_tokenization_spaces", False)
         self._options = {"clean_up_tokenization_spaces": False} if tidies else {}
-        self._ends = {*(() if params.ignore_eos else ends), *(params.stop_token_ids or ())}
+        self.ends = {*(() if params.ignore_eos else ends), *(params.stop_token_ids or ())}
         self._may_stop_below = max_tokens - (params.min_tokens or 0)
         self._stop = StopFilter(params.stop_strings, bool(params.include_stop_str_in_output))
         # A token's text can depend on those before it (a leading space, say), so a few are decoded again.
         self._before = list(follows[-_CONTEXT_TOKENS:])
         self._pending: list[int] = []
 
+    @property
+    def is_holding(self) -> bool:
+        """The end of the text so far may be the beginning of a stop string."""
+        return self._stop.is_holding
+
+    @property
+    def met_stop_string(self) -> bool:
+        return self._stop.stopped
+
     def push(self, token: int) -> str:
         self.tokens_left -= 1
-        is_end = token in self._ends
+        is_end = token in self.ends
         if not is_end or self._params.include_stop_str_in_output:
             self._pending.append(token)
         return self.finish("stop" if is_end else None if self.tokens_left else "length")

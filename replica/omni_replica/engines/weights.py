@@ -4,13 +4,18 @@ import json
 from pathlib import Path
 from typing import Any, Literal
 
-from omni_pipeline import hub
+from omni_pipeline import PipelineError, hub
 
 Dtype = Literal["auto", "float32", "float16", "bfloat16"]
 
 
-def load_model(auto_class: Any, model: str, device: str, dtype: Dtype, **hub_args: Any) -> Any:
-    """`auto` is CUDA in the checkpoint's own precision if there is a GPU, and else the CPU in float32."""
+def load_model(
+    auto_class: Any, model: str, device: str, dtype: Dtype, complete: bool = False, **hub_args: Any
+) -> Any:
+    """`auto` is CUDA in the checkpoint's own precision if there is a GPU, and else the CPU in float32.
+
+    With `complete`, a weight that the checkpoint lacks is an error. transformers would make it up.
+    """
     import torch
     import transformers
 
@@ -21,11 +26,16 @@ def load_model(auto_class: Any, model: str, device: str, dtype: Dtype, **hub_arg
     if dtype == "auto" and device == "cpu":
         dtype = "float32"
     source = hub.locate(model, hub_args.get("revision"))
-    return auto_class.from_pretrained(source, dtype=dtype, **hub_args).to(device).eval()
+    loaded, report = auto_class.from_pretrained(source, dtype=dtype, output_loading_info=True, **hub_args)
+    if complete and report["missing_keys"]:
+        raise PipelineError(
+            f"{model} lacks weights of {type(loaded).__name__}: {min(report['missing_keys'])}"
+        )
+    return loaded.to(device).eval()
 
 
 def load_processor(auto_class: Any, model: str, revision: str | None, trust_remote_code: bool = False) -> Any:
-    """A tokenizer or a feature extractor."""
+    """A tokenizer, a feature extractor or a config."""
     source = hub.locate(model, revision)
     return auto_class.from_pretrained(
         source, revision=revision or "main", trust_remote_code=trust_remote_code

@@ -14,7 +14,7 @@ from omni_wire.items import host_bytes
 MAPPED_S = 4
 """How long a consumer keeps a block mapped after its last use, even if the producer has died."""
 _MAX_SHARED_BLOCKS = 192
-"""Each takes two file descriptors, and a process often has only 1,024."""
+"""Each takes two file descriptors, and a process often has only 1,024. More are copied when asked for."""
 
 
 class Block(ABC):
@@ -60,11 +60,12 @@ class SharedBlock(HostBlock):
 
     _room = threading.Semaphore(_MAX_SHARED_BLOCKS)
 
-    def __init__(self, capacity: int) -> None:
-        if not (hasattr(os, "memfd_create") and self._room.acquire(blocking=False)):
+    def __init__(self, capacity: int, is_kept: bool = True) -> None:
+        if not hasattr(os, "memfd_create") or (is_kept and not self._room.acquire(blocking=False)):
             raise OSError("no shared memory is to be had")
         with ExitStack() as undo:
-            undo.callback(self._room.release)
+            if is_kept:
+                undo.callback(self._room.release)
             self.descriptor = os.memfd_create("omnifleet-payload")
             undo.callback(os.close, self.descriptor)
             os.posix_fallocate(self.descriptor, 0, capacity)

@@ -72,7 +72,8 @@ class Fetcher:
                 if source in self._named:
                     raise StageFailed(f'transport "{name}" from "{source}" does not work: {error}') from None
                 log.debug('no %s from "%s": %s', name, source, error)
-                line.unusable.add((name, parcel.device))
+                if not error.for_now:
+                    line.unusable.add((name, parcel.device))
                 continue
             if (source, name) not in self._announced:
                 self._announced.add((source, name))
@@ -84,7 +85,9 @@ class Fetcher:
         channel = line.channel = line.channel or Channel(self._connect(parcel), self._timeout_s)
         channel.send(Ask(parcel.ticket, name))
         if refusal := channel.receive(Refusal | None):
-            raise ConnectionError(refusal.reason) if refusal.is_gone else Unusable(refusal.reason)
+            raise (
+                ConnectionError(refusal.reason) if refusal.is_gone else Unusable(refusal.reason, for_now=True)
+            )
         try:
             content = self._transports[name].receive(parcel.size, channel)
         except Unusable:

@@ -20,7 +20,14 @@ _MAX_MAPPINGS = 64
 
 
 class Unusable(Exception):
-    """This transport cannot carry this payload between these two replicas."""
+    """This transport cannot carry this payload between these two replicas.
+
+    Raised by a consumer's `receive`, it is taken to hold for later payloads too, unless `for_now`.
+    """
+
+    def __init__(self, reason: str, *, for_now: bool = False) -> None:
+        super().__init__(reason)
+        self.for_now = for_now
 
 
 class Transport(ABC):
@@ -64,7 +71,7 @@ class SharedMemory(Transport):
         with ExitStack() as exits:
             if not isinstance(shared := block, SharedBlock):
                 try:
-                    exits.callback((shared := SharedBlock(block.size)).close)
+                    exits.callback((shared := SharedBlock(block.size, is_kept=False)).close)
                     shared.fill([(0, block.read())])
                 except OSError:
                     channel.socket.sendall(b"-")
@@ -74,7 +81,11 @@ class SharedMemory(Transport):
     def receive(self, size: int, channel: Channel) -> np.ndarray:
         mark, descriptors, *_ = socket.recv_fds(channel.socket, 1, 1)
         if not descriptors:
-            raise Unusable("there is no shared memory") if mark else ConnectionError("the producer has gone")
+            raise (
+                Unusable("there is no shared memory", for_now=True)
+                if mark
+                else ConnectionError("the producer has gone")
+            )
         try:
             file = os.fstat(descriptors[0]).st_ino
             if (mapped := self._mapped.take(file)) is None:

@@ -1,5 +1,6 @@
 """Runs any diffusers pipeline by calling it, with requests that ask for the same as one batch."""
 
+import re
 from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
@@ -10,11 +11,12 @@ import msgspec
 from omni_pipeline import InvalidRequest, Progress
 from omni_pipeline.errors import unknown
 from omni_replica import Request
-from omni_replica.engines.diffusers.line import Device, Line, Ticket
 from omni_replica.engines.diffusers.loading import Model
 from omni_replica.engines.diffusers.order import ARGUMENTS, Order, call_parameters
+from omni_replica.engines.line import Device, Line, Ticket
 
 _WAIT_FOR_OTHERS_S = 0.02
+_FROM_IMAGE = re.compile("Img2Img|ImageTo|Image2|Pix2Pix|Upscale|Inpaint|Edit")
 _NOT_EXTRA = {"prompt", "image", "width", "height", "generator", "output_type", "return_dict", "batch_size"}
 _NOT_EXTRA |= {"num_images_per_prompt", "num_videos_per_prompt", *ARGUMENTS}
 
@@ -47,8 +49,8 @@ class Caller:
     async def call(self, request: Request, order: Order) -> AsyncGenerator[Any, None]:
         """Yields each Progress, and last this request's part of the pipeline's output."""
         call = self._prepare(request, order)
-        # A pipeline with no prompt, or with an image and no prompt, has its own way to take a batch.
-        alone = None if "prompt" in call.own else id(call)
+        # Some pipelines read a list of images as references for every prompt, which would mix callers.
+        alone = id(call) if order.image or "prompt" not in call.own else None
         group = msgspec.json.encode((id(call.pipeline), list(call.own), call.shared, order.size, alone))
         ticket = Ticket(call, request.priority)
         async with aclosing(self._line.follow(ticket, group)) as steps:
@@ -63,11 +65,22 @@ class Caller:
         takes, extra = call_parameters(pipeline), request.params.extra or {}
         for name in extra.keys() - (allowed := takes.keys() - _NOT_EXTRA):
             raise InvalidRequest(f"extra: {unknown('argument', name, sorted(allowed))}", param="extra")
-        if "image" in takes and not order.image and "prompt" not in takes:
+        if not order.image and _needs_an_image(pipeline):
             raise InvalidRequest("image: this model needs an image to start from", param="image")
         shared = order.arguments | extra | {"output_type": self._output_type, "return_dict": False}
         if order.size:
-            shared["width"], shared["height"] = order.size
+            width, height = order.size
+            exactly = {
+                "max_area": width * height,
+                "use_resolution_binning": False,
+            }  # Or some choose their own.
+            shared = {"width": width, "height": height} | exactly | shared
+        if order.image and "strength" in takes and "num_inference_steps" in takes:
+            strength, steps = (
+                shared.get(name, takes[name].default) for name in ("strength", "num_inference_steps")
+            )
+            if strength and steps and strength * steps < 1:
+                raise InvalidRequest("strength: it is too low to leave any step to run", param="strength")
         own = {
             "prompt": request.text,
             "negative_prompt": shared.pop("negative_prompt", None),
@@ -89,12 +102,22 @@ class Caller:
             if generator := ticket.work.own.get("generator"):
                 generator.manual_seed(generator.initial_seed())
         # Not every pipeline has a callback, but all of them count their steps on a progress bar.
-        pipeline.progress_bar = lambda iterable=None, total=None: _Bar(batch, self._line, iterable, total)
-        self.running = pipeline
+        for each in (pipeline, *vars(pipeline).values()):
+            if hasattr(each, "set_progress_bar_config"):
+                each.progress_bar = lambda iterable=None, total=None: _Bar(batch, self._line, iterable, total)
+        self.running, vae = pipeline, getattr(pipeline, "vae", None)
+        precision = vae and vae.dtype
         try:
             with suppress(_Abandoned):
-                for ticket, output in zip(batch, pipeline(**own, **first.shared)[0], strict=True):
+                outputs = pipeline(**own, **first.shared)
+                for ticket, output in zip(
+                    batch, outputs[0] if isinstance(outputs, tuple) else outputs, strict=True
+                ):
                     ticket.result = output
+        except Exception:
+            if vae and vae.dtype != precision:  # It was widened for the decoding that failed.
+                vae.to(precision)
+            raise
         finally:
             pipeline.maybe_free_model_hooks()  # It also empties the step cache.
 
@@ -129,6 +152,13 @@ class _Bar:
         for ticket in self._batch:
             ticket.progress = Progress(self._done, self._total)
         self._line.announce()
+
+
+def _needs_an_image(pipeline: Any) -> bool:
+    image = call_parameters(pipeline).get("image")
+    return image is not None and (
+        image.default is image.empty or bool(_FROM_IMAGE.search(type(pipeline).__name__))
+    )
 
 
 def _blaming_the_caller(check: Any) -> Any:

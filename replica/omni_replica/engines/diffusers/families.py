@@ -1,7 +1,6 @@
 """The models that can be split into stages and batched by step, each as its diffusers pipeline does it."""
 
 import functools
-import inspect
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -43,7 +42,7 @@ class Family(ABC):
     def schedule_arguments(self, size: tuple[int, int]) -> dict[str, Any]:
         return {}
 
-    def step_arguments(self, scheduler: Any, generator: Any) -> dict[str, Any]:
+    def step_arguments(self, generator: Any) -> dict[str, Any]:
         return {}
 
     @abstractmethod
@@ -68,8 +67,8 @@ class Family(ABC):
 class StableDiffusion(Family):
     """1.x and 2.x: a UNet."""
 
-    def step_arguments(self, scheduler: Any, generator: Any) -> dict[str, Any]:
-        return {"generator": generator} if "generator" in inspect.signature(scheduler.step).parameters else {}
+    def step_arguments(self, generator: Any) -> dict[str, Any]:
+        return dict(self.pipeline.prepare_extra_step_kwargs(generator, 0.0))
 
     def blank(self) -> Embeddings:
         length, width = (

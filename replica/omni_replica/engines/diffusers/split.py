@@ -7,11 +7,11 @@ from typing import Any
 from omni_pipeline.errors import StageFailed
 from omni_replica import Request, Stage
 from omni_replica.engines.diffusers.families import required_family
-from omni_replica.engines.diffusers.line import Device
 from omni_replica.engines.diffusers.loading import DENOISERS, Model
 from omni_replica.engines.diffusers.order import Order, Sizes
 from omni_replica.engines.diffusers.stepping import Stepper
 from omni_replica.engines.diffusers.whole import Interval, Positive, as_file
+from omni_replica.engines.line import Device
 from omni_replica.engines.weights import Dtype
 
 

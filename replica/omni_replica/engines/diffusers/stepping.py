@@ -10,9 +10,9 @@ from typing import Any
 from omni_pipeline import InvalidRequest, Progress
 from omni_replica import Request
 from omni_replica.engines.diffusers.families import Embeddings, Family
-from omni_replica.engines.diffusers.graphs import Graphed
-from omni_replica.engines.diffusers.line import Device, Line, Ticket
 from omni_replica.engines.diffusers.order import Order, call_parameters
+from omni_replica.engines.graphs import Graphed
+from omni_replica.engines.line import Device, Line, Ticket
 from omni_replica.payload.tensors import build
 from omni_wire.items import pack_item, unpack_item
 
@@ -33,7 +33,7 @@ class Sample:
         ]
         self._generator = order.generator()
         self._scheduler = scheduler = copy.deepcopy(pipeline.scheduler)
-        self._step_arguments = family.step_arguments(scheduler, self._generator)
+        self._step_arguments = family.step_arguments(self._generator)
         try:
             scheduler.set_timesteps(self.steps, device=device, **family.schedule_arguments(self.size))
         except ValueError as error:
@@ -54,6 +54,11 @@ class Sample:
             )
         # A scheduler looks its timestep up in tables, which would wait for the GPU if it were there.
         self._host_timesteps = self.timesteps.cpu()
+        if hasattr(scheduler, "alphas_cumprod") and self._host_timesteps.max() >= len(
+            scheduler.alphas_cumprod
+        ):
+            problem = "num_inference_steps: that is more than this model's scheduler can take"
+            raise InvalidRequest(problem, param="num_inference_steps")
         self._at_start = dict(vars(scheduler))
         self.position = 0
         self.saved_at = time.monotonic()

@@ -13,10 +13,10 @@ from omni_pipeline.errors import StageFailed
 from omni_replica import Request, Stage
 from omni_replica.engines.diffusers.calling import Caller
 from omni_replica.engines.diffusers.families import family_of
-from omni_replica.engines.diffusers.line import Device
 from omni_replica.engines.diffusers.loading import CacheBackend, Model, Offload
 from omni_replica.engines.diffusers.order import ARGUMENTS, Order, Sizes
 from omni_replica.engines.diffusers.stepping import Stepper
+from omni_replica.engines.line import Device
 from omni_replica.engines.weights import Dtype
 
 Positive = Annotated[int, Meta(ge=1)]

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from omni_pipeline import SamplingParams
+from omni_replica.engines.sampler import Draw, choose
 from omni_replica.engines.transformers.batch import Batch, Forward
-from omni_replica.engines.transformers.sampler import is_greedy, sample
 
 _PREFILL_TOKENS_PER_STEP = 2048  # So that a burst of prompts does not hold up the running streams.
 
@@ -99,10 +99,7 @@ class Generator:
         self._choose(batch, sequences)
 
     def _choose(self, batch: Batch, sequences: list[_Sequence]) -> None:
-        choices = batch.logits.argmax(-1)
-        for row, sequence in enumerate(sequences):
-            if not is_greedy(sequence.params):
-                choices[row] = sample(batch.logits[row], sequence.params, sequence.seed, len(sequence.tokens))
+        choices = choose(batch.logits, [Draw(each.params, each.seed, len(each.tokens)) for each in sequences])
         for sequence, token in zip(sequences, choices.tolist(), strict=True):
             sequence.tokens.append(token)
             sequence.hand_out(token)

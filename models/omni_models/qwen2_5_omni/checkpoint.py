@@ -1,0 +1,28 @@
+"""The parts of a published checkpoint, each of which loads without the others."""
+
+from typing import Any
+
+import torch
+import transformers
+
+from omni_pipeline import PipelineError, hub
+from omni_replica.engines.weights import Dtype, load_model, load_processor
+
+
+def load_config(model: str, revision: str | None) -> Any:
+    return load_processor(transformers.Qwen2_5OmniConfig, model, revision)
+
+
+def load_part(kind: Any, part: str, model: str, revision: str | None, device: str, dtype: Dtype) -> Any:
+    if dtype == "auto" and device != "cpu" and torch.cuda.is_available():
+        dtype = "bfloat16"  # The parts' own configs do not all say.
+    # The thinker's class finds its weights by itself.
+    renaming = {} if part == "thinker" else {"key_mapping": {rf"^{part}\.": ""}}
+    config = getattr(load_config(model, revision), f"{part}_config")
+    return load_model(kind, model, device, dtype, complete=True, revision=revision, config=config, **renaming)
+
+
+def load_speakers(model: str, revision: str | None) -> dict[str, dict[str, Any]]:
+    if (path := hub.fetch(model, "spk_dict.pt", revision)) is None:
+        raise PipelineError(f"{model} has no spk_dict.pt")
+    return dict(torch.load(path, map_location="cpu", weights_only=True))

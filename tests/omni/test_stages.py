@@ -1,0 +1,196 @@
+"""The three stages, each through the real runner, against `generate`."""
+
+import asyncio
+
+import numpy as np
+import PIL.Image
+import pytest
+import torch
+from msgspec.structs import replace
+
+from omni_models.qwen2_5_omni.talker import Talker
+from omni_models.qwen2_5_omni.thinker import Thinker
+from omni_models.qwen2_5_omni.vocoder import Vocoder
+from omni_pipeline import Attachment, Audio, Chunk, Image, Message, Prompt
+from omni_replica.payload.packing import unpack
+from omni_wire import messages as wire
+from omni_wire.items import pack_item
+from tests.omni.tiny import error, generate
+from tests.replica.driver import Driver
+
+GREEDY = {"temperature": 0, "repetition_penalty": 1.05}
+WHOLE = {"cpu": 1e-4, "cuda": 1e-2}
+"""On a GPU, the convolutions are in TF32."""
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def stages(checkpoint, device):
+    options = {"device": device, "dtype": "float32", "kv_cache_gib": 0.01}
+    whole = Vocoder(checkpoint, device=device, windows=(20,), tf32=False)
+    return Thinker(checkpoint, **options), Talker(checkpoint, **options), whole
+
+
+def turn(text):
+    return Prompt(messages=(Message("user", text),))
+
+
+def think(stages, prompt, tokens, **params):
+    prompt = turn(prompt) if isinstance(prompt, str) else prompt
+    return Driver(stages[0]).start(prompt, has_readers=True, max_tokens=tokens, **{"temperature": 0} | params)
+
+
+def fed(stage, chunks, **params):
+    attempt = Driver(stage).start(inputs=("earlier",), **params)
+    attempt.order(wire.Feed(0, "earlier", list(chunks), True))
+    return attempt
+
+
+async def ended(attempt):
+    await attempt.output()
+    return attempt.chunks
+
+
+async def answer(stages, prompt, tokens, codes, **params):
+    thought = await ended(think(stages, prompt, tokens, **params))
+    spoken = await ended(fed(stages[1], thought, max_tokens=codes, **GREEDY))
+    return thought, spoken, await fed(stages[2], spoken).output()
+
+
+def assert_same(ours, theirs, device):
+    thought, spoken, sound = ours
+    assert (Chunk.join(thought).token_ids, Chunk.join(thought).text) == (theirs.tokens, theirs.text)
+    assert Chunk.join(spoken).token_ids == theirs.codes and len(set(theirs.codes)) > 10
+    assert error(sound.audio.samples, theirs.sound) < WHOLE[device] and sound.text == theirs.text
+
+
+async def test_text_images_and_audio_get_the_tokens_codes_and_sound_of_generate(checkpoint, stages, device):
+    picture = PIL.Image.radial_gradient("L").resize((112, 84)).convert("RGB")
+    sound = np.sin(np.arange(21_345, dtype=np.float32) ** 1.3 / 50)
+    message = Message("user", "What is this?", (Attachment(0, Image.from_pil(picture)),))
+    heard = Audio.from_samples(sound, 16_000)
+    for prompt, media in [
+        (turn("What is this?"), {}),
+        (Prompt(messages=(message,)), {"picture": picture}),
+        (replace(turn("What is this?"), audio=heard), {"sound": sound}),
+        (Prompt(messages=(message,), audio=heard), {"picture": picture, "sound": sound}),
+    ]:
+        ours = await answer(stages, prompt, 12, 31, seed=5, voice="Ethan")
+        assert_same(ours, generate(checkpoint, "What is this?", 12, 31, 5, "Ethan", **media), device)
+
+
+async def test_the_check_fails_without_the_hidden_states(checkpoint, stages):
+    opening, *rows = unpack(Chunk.join(await ended(think(stages, "Hello", 12)))).items
+    right = generate(checkpoint, "Hello", 12, 20).codes
+    for items, is_right in [
+        ([opening, *rows], True),
+        ([opening, *map(torch.zeros_like, rows)], False),
+        ([opening | {"context": torch.zeros_like(opening["context"])}, *rows], False),
+    ]:
+        spoken = fed(stages[1], [Chunk(items=tuple(map(pack_item, items)))], max_tokens=20, **GREEDY)
+        assert ((await spoken.output()).token_ids == right) == is_right
+
+
+async def test_requests_join_a_running_batch_in_each_stage(checkpoint, stages, device, monkeypatch):
+    sizes = {}
+    for name, owner, method in [
+        ("thinker", stages[0].decoder, "_step"),
+        ("talker", stages[1].decoder, "_step"),
+        ("vocoder", stages[2].line, "_advance"),
+    ]:
+
+        def counted(batch, name=name, original=getattr(owner, method)):  # noqa: B008
+            sizes.setdefault(name, []).append(len(batch))
+            return original(batch)
+
+        monkeypatch.setattr(owner, method, counted)
+    asks = [("One", 70, 90), ("A second question, which is longer. " * 8, 30, 40), ("Three", 9, 55)]
+    thoughts = await asyncio.gather(
+        *(ended(think(stages, text, tokens, seed=seed)) for seed, (text, tokens, _) in enumerate(asks))
+    )
+    talks = [
+        fed(stages[1], thought, max_tokens=ask[2], **GREEDY)
+        for thought, ask in zip(thoughts, asks, strict=True)
+    ]
+    speeches = await asyncio.gather(*map(ended, talks))
+    sounds = await asyncio.gather(*(fed(stages[2], spoken).output() for spoken in speeches))
+    for seed, (ask, *ours) in enumerate(zip(asks, thoughts, speeches, sounds, strict=True)):
+        assert_same(ours, generate(checkpoint, *ask, seed), device)
+    assert {name: max(each) for name, each in sizes.items()} == {"thinker": 3, "talker": 3, "vocoder": 3}
+    assert sizes["thinker"][-1] == sizes["talker"][-1] == 1
+
+
+async def test_windows_with_context_are_close_to_the_whole(checkpoint, stages, device):
+    spoken = await ended(fed(stages[1], await ended(think(stages, "Hello", 12)), max_tokens=330, **GREEDY))
+    right, errors = generate(checkpoint, "Hello", 12, 330).sound, []
+    for context in ({}, {"context_before": 0, "context_after": 0}):
+        chunks = await ended(fed(Vocoder(checkpoint, device=device, tf32=False, **context), spoken))
+        assert [round(chunk.audio.seconds, 2) for chunk in chunks if chunk.audio] == [0.48, 1.44, 3.84, 0.84]
+        errors.append(error(Chunk.join(chunks).audio.samples, right))
+    print(errors)
+    assert errors[0] < min(errors[1] / 10, 0.01)
+
+
+@pytest.mark.parametrize("kept", ["items", "no items"])
+async def test_a_sampling_thinker_rebuilds_lost_rows_from_the_tokens_that_were_sent(stages, kept):
+    first = await ended(think(stages, "Hello", 20, temperature=1, seed=1, ignore_eos=True))
+    for cut in (1, 7, 20):
+        committed = [chunk if kept == "items" else replace(chunk, items=()) for chunk in first[:cut]]
+        again = think(stages, "Hello", 20, temperature=1, seed=2, ignore_eos=True, committed=committed)
+        whole, old = unpack(Chunk.join([*committed, *await ended(again)])), unpack(Chunk.join(first))
+        assert len(whole.token_ids) == len(whole.items) == 20 and (whole.token_ids != old.token_ids) == (
+            cut < 20
+        )
+        torch.testing.assert_close(whole.items[1:cut], old.items[1:cut], rtol=1e-3, atol=1e-4)
+        torch.testing.assert_close(whole.items[0]["context"], old.items[0]["context"], rtol=1e-3, atol=1e-4)
+
+
+async def test_the_talker_and_the_vocoder_go_on_from_any_cut(checkpoint, stages, device):
+    thought, params = (
+        await ended(think(stages, "Hello", 12)),
+        {"max_tokens": 130, "top_k": 40, "repetition_penalty": 1.05},
+    )
+    spoken = await ended(fed(stages[1], thought, **params))
+    vocoder = Vocoder(checkpoint, device=device, tf32=False)
+    sounds = await ended(fed(vocoder, spoken))
+    for stage, earlier, whole, asked in [(stages[1], thought, spoken, params), (vocoder, spoken, sounds, {})]:
+        for cut in {1, 2, len(whole) // 2, len(whole)}:
+            rest = await ended(fed(stage, earlier, committed=whole[:cut], **asked))
+            assert Chunk.join([*whole[:cut], *rest]) == Chunk.join(whole)
+
+
+async def test_a_stop_string_is_not_spoken_and_text_alone_has_no_items(stages):
+    whole = await ended(think(stages, "Hello", 100, temperature=2))
+    at = next(
+        at
+        for at in range(3, 97)
+        if all(len(c.text) == 1 and c.text.isascii() for c in whole[at - 1 : at + 2])
+    )
+    stopped = await think(
+        stages, "Hello", 100, temperature=2, stop=whole[at].text + whole[at + 1].text
+    ).output()
+    assert (stopped.text, len(stopped.items)) == (Chunk.join(whole[:at]).text, at + 1)
+    assert not (await Driver(stages[0]).start(turn("Hello"), max_tokens=5).output()).items
+    assert (await answer(stages, "Hello", 1, 10))[2].audio is None
+
+
+async def test_requests_wait_for_room_in_the_cache(checkpoint, stages):
+    small = [Thinker(checkpoint, device="cpu", kv_cache_gib=3 * 256 * 512 / 2**30)]
+    outputs = await asyncio.gather(*(think(small, "Hello", 100, ignore_eos=True).output() for _ in range(3)))
+    assert len({output.token_ids for output in outputs}) == 1 and len(outputs[0].token_ids) == 100
+    assert "leave room for" in (await think(small, "Hello", 400).ending()).message
+
+
+async def test_a_wrong_prompt_is_the_callers_fault(stages):
+    for prompt, params, words in [
+        ("Hello", {"voice": "Bob"}, "the voices are Chelsie, Ethan"),
+        ("<|IMAGE|>", {}, "<|IMAGE|> 1 times, but 0"),
+        (replace(turn("x"), audio=Audio(bytes(40), 16_000)), {}, "audio must last"),
+        (Prompt(token_ids=(10**6,)), {}, "token id"),
+    ]:
+        ending = await think(stages, prompt, 5, **params).ending()
+        assert ending.callers_fault and words in ending.message
