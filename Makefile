@@ -71,6 +71,7 @@ bench-payloads: install
 bench-gpu: install
 	$(BIN)/python -m benchmarks.payloads gpu
 	$(BIN)/python -m benchmarks.diffusion
+	$(BIN)/python -m benchmarks.omni
 
 # Records the versions in both environments. A constraint without torch's local label fits its CPU and CUDA builds.
 pins:

@@ -54,7 +54,8 @@ async def test_bad_lines_are_reported_by_number_and_a_rerun_does_only_what_is_le
 async def test_media_are_read_beside_the_file_and_saved_beside_the_results(cluster):
     (cluster.folder / "q.wav").write_bytes(SPOKEN_QUESTION.read_bytes())
     pipeline = cluster.pipeline(
-        custom("Reports", "think", accepts=["text", "audio"], final_output_type="text"),
+        custom("Reports", "report", accepts=["text", "audio"], final_output_type="text"),
+        custom("Reports", "think", inputs=[], accepts=["text", "audio"]),
         custom("Hums", "speak", final_output_type="audio"),
         custom("Paints", "paint", inputs=["think"], final_output_type="image"),
     )

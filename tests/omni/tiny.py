@@ -49,7 +49,11 @@ SIZES = {
 
 def save(folder):
     torch.manual_seed(0)
-    return random_omni.save(random_omni.build(SIZES), folder)
+    model = random_omni.build(SIZES)
+    model.token2wav.code2wav_dit_model.text_embed.codec_embed.weight.data *= (
+        50  # So that the codes are heard.
+    )
+    return random_omni.save(model, folder)
 
 
 class Answer(NamedTuple):

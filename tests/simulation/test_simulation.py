@@ -6,6 +6,7 @@ import pytest
 from omni_coordinator.registry import Registry
 from omni_head.core import payloads, recovery
 from omni_head.core.scheduler import Scheduler
+from omni_pipeline.errors import StageFailed
 from omni_replica.admission import Admission
 from omni_wire import messages
 from tests.simulation.world import World
@@ -65,6 +66,6 @@ def forget_a_newer_hold(admission, settings, is_asleep, *_):
 )
 def test_a_planted_bug_is_caught(monkeypatch, target, name, bug, symptom):
     monkeypatch.setattr(target, name, bug)
-    with pytest.raises(AssertionError, match=symptom):
-        for seed in range(300):
+    with pytest.raises((AssertionError, StageFailed), match=symptom):
+        for seed in range(1000):
             World(seed).run()

@@ -96,6 +96,7 @@ class Decoder:
         self.thread = Device()
         self._model, self._project, self._score = model, project, score
         model.config._attn_implementation = "omnifleet_pages"
+        torch.backends.cuda.enable_cudnn_sdp(False)  # It would compile a kernel for each length of prompt.
         attention = model.layers[0].self_attn
         page = (PAGE, attention.num_key_value_heads, attention.head_dim)
         page_bytes = 2 * len(model.layers) * torch.Size(page).numel() * model.dtype.itemsize
@@ -158,9 +159,9 @@ class Decoder:
 
     async def _work(self) -> None:
         while batch := [s for s in self._running if s.lead is None or s.lead(len(s.tokens) - 1) is not None]:
-            steps: list[Step] | list[Exception]
+            steps: list[Step | Exception]
             try:
-                steps = await self.thread.run(self._step, batch)
+                steps = [*await self.thread.run(self._step, batch)]
             except Exception as error:  # Out of memory, most likely. It is nobody's own fault.
                 steps = [error] * len(batch)
             for sequence, step in zip(batch, steps, strict=True):

@@ -30,6 +30,7 @@ class Window:
 class Flow:
     def __init__(self, dit: Any, speakers: dict[str, dict[str, Any]], cuda_graphs: bool) -> None:
         self._dit, self._device = dit, dit.device
+        self._rotate = getattr(dit, "rotary_emb", None) or dit.rotary_embed
         times = torch.linspace(0, 1, _STEPS + 1)
         self._times = (times - (torch.cos(torch.pi / 2 * times) - 1 + times)).tolist()
         self._graphs = Graphed(self._velocity) if cuda_graphs and dit.device.type == "cuda" else None
@@ -84,7 +85,7 @@ class Flow:
     def _velocity(self, mel: Tensor, time: Tensor, condition: Tensor, lengths: Tensor) -> Tensor:
         dit, frames = self._dit, torch.arange(mel.shape[1], device=mel.device)
         states = dit.input_embed.proj(torch.cat([mel.repeat(2, 1, 1), condition], dim=-1))
-        moment, rotation = dit.time_embed(time.repeat(2)), dit.rotary_emb(states, frames[None])
+        moment, rotation = dit.time_embed(time.repeat(2)), self._rotate(states, frames[None])
         blocks, is_padding = frames // dit.block_size, frames >= lengths.repeat(2)[:, None]
         is_hidden = is_padding[:, None, :] & ~is_padding[:, :, None]
         distances = torch.where(is_hidden, _OUT_OF_REACH, blocks - blocks[:, None]).short()[:, None]

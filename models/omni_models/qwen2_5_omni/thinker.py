@@ -111,9 +111,7 @@ class Thinker(Stage):
             frames = mask.sum(-1)
         if grid is not None:
             seen = model.get_image_features(inputs["pixel_values"].to(device), grid.to(device)).pooler_output
-            prompt[inputs["input_ids"][0] == model.config.image_token_id] = (
-                torch.cat(seen) if isinstance(seen, tuple) else seen
-            )
+            prompt[inputs["input_ids"][0] == model.config.image_token_id] = torch.cat(list(seen))
         ids = inputs["input_ids"]
         positions = model.get_rope_index(ids, grid, None, torch.ones_like(ids), False, frames)[0][:, 0]
         return embedded, extended(positions, len(forced))

@@ -46,7 +46,7 @@ def _sample(logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
     ]
     table = torch.tensor(limits, dtype=torch.float32).to(logits.device, non_blocking=True)
     temperature, top_k, top_p = table.split(1, dim=1)
-    scores = logits.float() / temperature
+    scores: torch.Tensor = logits.float() / temperature
     if any(k < size or p != 2 for _, k, p in limits):
         best = scores.topk(max(k for _, k, _ in limits)).values
         best = best.masked_fill(best < best.gather(1, top_k.long() - 1), -torch.inf)

@@ -67,7 +67,9 @@ class Caller:
             raise InvalidRequest(f"extra: {unknown('argument', name, sorted(allowed))}", param="extra")
         if not order.image and _needs_an_image(pipeline):
             raise InvalidRequest("image: this model needs an image to start from", param="image")
-        shared = order.arguments | extra | {"output_type": self._output_type, "return_dict": False}
+        shared: dict[str, Any] = (
+            order.arguments | extra | {"output_type": self._output_type, "return_dict": False}
+        )
         if order.size:
             width, height = order.size
             exactly = {
