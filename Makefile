@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PROTOC = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto --python_out=$(1) \
 	--grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) proto/omni_proto/v1/coordinator.proto
 
-.PHONY: install demo test test-faults test-install test-vllm test-gpu simulate lint proto bench bench-payloads bench-gpu pins
+.PHONY: install demo test test-models test-faults test-install test-vllm test-gpu simulate lint proto bench bench-payloads bench-gpu pins
 
 install: .venv/installed
 
@@ -20,13 +20,16 @@ demo: install
 test: install
 	$(BIN)/pytest
 
+test-models: install
+	$(BIN)/pytest tests/diffusion tests/omni
+
 # Needs etcd and iproute2 on the PATH, and root.
 test-faults: install
 	$(BIN)/pytest -m faults
 
 # Needs git. Installs the project into new environments.
 test-install: install
-	$(BIN)/pytest -m install
+	$(BIN)/pytest -m install tests/fleet tests/diffusion
 
 test-vllm: .venv-vllm/installed
 	.venv-vllm/bin/pytest -m vllm tests/vllm tests/replica/test_engine_contract.py
@@ -41,7 +44,7 @@ test-vllm: .venv-vllm/installed
 	@touch $@
 
 test-gpu: install
-	$(BIN)/pytest -m gpu
+	$(BIN)/pytest -m gpu tests/fleet tests/replica tests/diffusion tests/omni
 
 SEEDS ?= 20000
 simulate: install

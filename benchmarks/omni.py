@@ -47,7 +47,9 @@ async def _ask(session: aiohttp.ClientSession, folder: str) -> float:
     began, first, size = time.perf_counter(), 0.0, 0
     async with session.post("/v1/chat/completions", json=body) as response:
         async for line in response.content:
-            if b'"audio"' in line or b'"error"' in line:
+            if line.startswith(b'data: {"error"'):
+                raise ValueError(line.decode())
+            if b'"audio"' in line:
                 size += len(base64.b64decode(json.loads(line[6:])["choices"][0]["delta"]["audio"]["data"]))
                 first = first or time.perf_counter() - began
     if size != 2 * SAMPLES:
@@ -80,7 +82,10 @@ def main() -> None:
         folder = random_omni.save(model, Path(temporary))
         with fleet(folder, port := free_port(), 3, "--stage-overrides", overrides):
             asyncio.run(_load(port, folder, CLIENTS, 1))
-            lone, busy = (asyncio.run(_load(port, folder, clients, 3)) for clients in (1, CLIENTS))
+            lone, busy = (asyncio.run(_load(port, folder, clients, 2)) for clients in (1, CLIENTS))
+        click.echo(f"omnifleet: {busy[0]:.3f} requests/s", err=True)
+        # With cuDNN's attention, `generate` compiles a kernel for each length, and is many times slower.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         _generate_s(model, folder, 24)
         plain_s = min(_generate_s(model, folder, CODES) for _ in range(2))
     rows = [

@@ -227,4 +227,4 @@ async def test_nothing_is_left_on_the_gpu_after_an_abort_or_a_kill_of_either_end
             head.processes.pop(holder(head)["pid"]).kill()
         stream.task.cancel()
         await until(lambda: used() <= idle + 64 * MIB)
-    assert used() < empty + (idle - empty) * 0.7  # The consumer's own context is all that remains.
+    await until(lambda: used() < empty + (idle - empty) * 0.7)  # Of two contexts, the consumer's remains.

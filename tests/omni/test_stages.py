@@ -132,7 +132,6 @@ async def test_windows_with_context_are_close_to_the_whole(checkpoint, stages, d
         assert [round(chunk.audio.seconds, 2) for chunk in chunks if chunk.audio] == [0.48, 1.44, 3.84, 0.84]
         errors.append(error(Chunk.join(chunks).audio.samples, right))
     assert errors[0] < min(errors[1] / 10, WHOLE[device]), errors
-    print("ERRORS", errors)
     assert error(generate(checkpoint, "Other words", 12, 330).sound, right) > 0.1
 
 

@@ -37,7 +37,7 @@ def unhonoured_parameter(run: Run, asked: tuple[str, ...]) -> InvalidRequest | N
 def wrong_kind_of_output(run: Run) -> StageFailed | None:
     """A final stage that made only items would otherwise look like an empty answer."""
     kind, log = run.step.output, run.log
-    if not (log and log[0].items) or kind not in _CARRIERS:
+    if not (log and log[0].items) or kind not in _CARRIERS or log[0].token_ids:
         return None
     field, wanted = _CARRIERS[kind]
     if any(getattr(chunk, field) for chunk in log):

@@ -1,6 +1,6 @@
 """Continuous batching for the thinker's and the talker's layers, with each step as one CUDA graph.
 
-The layers are transformers' own. Only their attention function is replaced, by one that keeps keys
+The layers are transformers' own. Their attention function is replaced by one that keeps keys
 and values in pages of a fixed pool. So a step's shapes depend on nothing but its rounded batch size
 and length, and a sequence joins or leaves without anything being copied.
 """
@@ -97,6 +97,9 @@ class Decoder:
         self._model, self._project, self._score = model, project, score
         model.config._attn_implementation = "omnifleet_pages"
         torch.backends.cuda.enable_cudnn_sdp(False)  # It would compile a kernel for each length of prompt.
+        for layer in model.layers:
+            layer.input_layernorm = _fused(layer.input_layernorm)
+            layer.post_attention_layernorm = _fused(layer.post_attention_layernorm)
         attention = model.layers[0].self_attn
         page = (PAGE, attention.num_key_value_heads, attention.head_dim)
         page_bytes = 2 * len(model.layers) * torch.Size(page).numel() * model.dtype.itemsize
@@ -235,6 +238,13 @@ class Decoder:
 def extended(positions: Tensor, count: int) -> Tensor:
     """With the positions of that many more tokens of text."""
     return torch.cat([positions, (positions.max() + 1 + torch.arange(count)).expand(3, -1)], dim=1)
+
+
+def _fused(norm: Any) -> torch.nn.RMSNorm:
+    """One kernel in the place of eight."""
+    fused = torch.nn.RMSNorm(len(norm.weight), norm.variance_epsilon)
+    fused.weight = norm.weight
+    return fused
 
 
 def _round_up(count: int, base: int) -> int:

@@ -89,7 +89,18 @@ class Flow:
         blocks, is_padding = frames // dit.block_size, frames >= lengths.repeat(2)[:, None]
         is_hidden = is_padding[:, None, :] & ~is_padding[:, :, None]
         distances = torch.where(is_hidden, _OUT_OF_REACH, blocks - blocks[:, None]).short()[:, None]
+        # Most layers look no further than a frame's own block, so they get each block as a row of its own.
+        size, count = dit.block_size, mel.shape[1] // dit.block_size
+        within = distances.view(-1, count, size, count, size).diagonal(dim1=1, dim2=3)
+        by_block = (
+            moment.repeat_interleave(count, dim=0),
+            tuple(each[:, :size] for each in rotation),
+            within.permute(0, 3, 1, 2).reshape(-1, 1, size, size),
+        )
         for layer in dit.transformer_blocks:
-            states = layer(states, moment, position_embeddings=rotation, block_diff=distances)
+            if layer.look_ahead_block or layer.look_backward_block:
+                states = layer(states, moment, rotation, distances)
+            else:
+                states = layer(states.view(-1, size, states.shape[-1]), *by_block).view(states.shape)
         led, free = dit.proj_out(dit.norm_out(states, moment)).chunk(2)
         return led + (led - free) * _GUIDANCE  # type: ignore[no-any-return]
