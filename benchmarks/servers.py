@@ -41,7 +41,8 @@ def pipeline_file(stages: list[Any]) -> Iterator[Path]:
 @contextmanager
 def fleet(source: str, port: int, replicas: int, *flags: object) -> Iterator[psutil.Process]:
     """Yields the head, once that many replicas are up."""
-    flags = ("--port", port, "--coordinator-port", 0, "--log-level", "warning", *flags)
+    embedded = () if "--coordinator" in flags else ("--coordinator-port", 0)
+    flags = ("--port", port, "--log-level", "warning", *embedded, *flags)
     with running("omni_head", "serve", source, *flags) as head:
         for _ in range(3000):
             with (

@@ -1,5 +1,6 @@
 """How a head chooses among the replicas of a stage."""
 
-from omni_loadbalancer.balancer import LoadBalancer, ReplicaView, RequestView
+from omni_loadbalancer.balancer import LoadBalancer
+from omni_loadbalancer.views import ReplicaView, RequestView
 
 __all__ = ["LoadBalancer", "ReplicaView", "RequestView"]

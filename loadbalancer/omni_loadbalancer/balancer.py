@@ -3,39 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from random import Random
-from typing import Protocol, TypeVar
 
-from omni_pipeline import Prompt
-
-
-class ReplicaView(Protocol):
-    @property
-    def id(self) -> str: ...
-
-    @property
-    def load(self) -> int:
-        """Slots in use: this head's live count, plus what the replica last reported of other heads."""
-
-    @property
-    def capacity(self) -> int: ...
-
-
-class RequestView(Protocol):
-    @property
-    def id(self) -> str: ...
-
-    @property
-    def prompt(self) -> Prompt: ...
-
-    @property
-    def priority(self) -> int: ...
-
-
-R = TypeVar("R", bound=ReplicaView)
+from omni_loadbalancer.affinity import rendezvous
+from omni_loadbalancer.views import R, RequestView
 
 
 class LoadBalancer(ABC):
     """One instance serves one stage. Draw from `self.random`, so that a seeded run repeats."""
+
+    weighs_work = False
+    """It reads the replicas' `work` and `speed`, which take the head some time to keep."""
 
     def __init__(self, random: Random) -> None:
         self.random = random
@@ -43,3 +20,7 @@ class LoadBalancer(ABC):
     @abstractmethod
     def pick(self, request: RequestView, replicas: Sequence[R]) -> R:
         """One of `replicas`, which is never empty. Each of them is up and has a free slot."""
+
+    def pick_for_session(self, request: RequestView, replicas: Sequence[R]) -> R:
+        """In the place of `pick`, for a request that has a `session_id`."""
+        return rendezvous(request.session_id or "", replicas)

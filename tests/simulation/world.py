@@ -162,7 +162,10 @@ class World:
                 return f"requests {[request.id for request in scheduler.requests]} have not ended"
             if {m.id for pool in scheduler.pools.values() for m in pool.up} != set(replicas):
                 return "a head's membership is wrong"
-            if any(m.load or m.suspects or m.pins or m.pinned for m in scheduler.fleet.members.values()):
+            if any(
+                m.load or m.suspects or m.pins or m.pinned or m.own_work
+                for m in scheduler.fleet.members.values()
+            ):
                 return "a head still counts work"
             if scheduler.held or scheduler.unreleased:
                 return "a head still holds memory"

@@ -153,8 +153,9 @@ class Fleet:
         if not member.is_listed and member.registered == pb.STATUS_STARTING:
             member.down_since, member.reason = None, ""  # It had only lost its coordinator.
         member.is_listed = True
-        member.registered = max(member.registered, status)
-        member.pool.refresh(member)
+        if status > member.registered or member.link is Link.NONE:
+            member.registered = max(member.registered, status)
+            member.pool.refresh(member)
         self._dial_if_due(member, now)
 
     def _dial_if_due(self, member: Member, now: float) -> None:

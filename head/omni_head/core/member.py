@@ -8,6 +8,7 @@ from enum import Enum
 from typing import TYPE_CHECKING, Literal
 
 from omni_head.core.breaker import Breaker
+from omni_loadbalancer.estimates import Meter
 from omni_proto.v1 import coordinator_pb2 as pb
 from omni_wire.messages import Others, Outcome, Standing, ToHead, ToReplica, Welcome
 from omni_wire.session import Session
@@ -65,9 +66,23 @@ class Member:
     capacity: int = 0
     takes_work: bool = False
     """Whenever it has a free slot. Its pool keeps this up to date."""
+    own_work: float = 0
+    meter: Meter = field(init=False)
     served: int = 0
     breaker: Breaker = field(default_factory=Breaker)
     dropped_frames: Counter[str] = field(default_factory=Counter)
+
+    def __post_init__(self) -> None:
+        self.meter = Meter(self.pool.usual_rates)
+
+    @property
+    def work(self) -> float:
+        """Other heads' requests are taken to be like this head's."""
+        return self.own_work + self.others.load * self.pool.usual_cost / 2
+
+    @property
+    def speed(self) -> float:
+        return self.meter.speed
 
     @property
     def load(self) -> int:

@@ -30,11 +30,19 @@ def unpin(run: Run) -> bool:
     if run.maker is None or not is_pinned(run):
         return False
     del run.maker.member.pins[run]
-    run.maker.member.pinned -= run.maker.pinned
+    _count(run.maker.member, -run.maker.pinned)
     if run.first_pinned is not None:
         run.lost = deque(index for index in range(run.first_pinned, len(run.log)) if run.log[index].items)
         run.checkpoint = None  # It may be from after those items.
     return True
+
+
+def _count(member: Member, size: int) -> None:
+    member.pinned += size
+    if member.pinned >= member.pool.stage.max_pinned_mib * 2**20:
+        member.pool.over_budget.add(member)
+    else:
+        member.pool.over_budget.discard(member)
 
 
 def no_longer_needed(run: Run) -> list[Run]:
@@ -49,9 +57,9 @@ def no_longer_needed(run: Run) -> list[Run]:
 def take_in(run: Run, attempt: Attempt, chunks: list[Chunk], pinned: int) -> list[Chunk]:
     """Pins, and fills the places of lost items. Returns what is new. Raises StageFailed."""
     if pinned:
-        run.maker, attempt.member.pins[run], run.pool.has_pinned = attempt, None, True
+        run.maker, attempt.member.pins[run] = attempt, None
         attempt.pinned += pinned
-        attempt.member.pinned += pinned
+        _count(attempt.member, pinned)
         if attempt.pinned > (limit := run.step.stage.max_pinned_mib) * 2**20:
             raise StageFailed(f'stage "{run.name}" made over {limit:g} MiB of payloads (max_pinned_mib)')
     new: list[Chunk] = []
@@ -102,8 +110,7 @@ def readable_until(source: Run | StreamedPrompt, start: int) -> int:
 
 def fills_its_budget(run: Run) -> bool:
     """It has a share in a replica's budget, all of which is taken."""
-    limit = run.step.stage.max_pinned_mib * 2**20
-    return run.maker is not None and is_pinned(run) and run.maker.member.pinned >= limit
+    return run.maker is not None and is_pinned(run) and run.maker.member in run.pool.over_budget
 
 
 def has_room(run: Run, member: Member) -> bool:
@@ -112,7 +119,7 @@ def has_room(run: Run, member: Member) -> bool:
     Those are the oldest request, and one that already has a slot in which it waits for input.
     """
     request = run.request
-    if member.pinned < run.step.stage.max_pinned_mib * 2**20:
+    if member not in run.pool.over_budget:
         return True
     if any(other.attempt and other.attempt.fed for other in run.downstream):
         return True

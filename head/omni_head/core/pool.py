@@ -2,14 +2,14 @@
 
 import bisect
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from operator import attrgetter
 
 from omni_head.core import payloads, recovery
 from omni_head.core.member import Member
 from omni_head.core.request import Run
+from omni_head.core.view import View
 from omni_loadbalancer import LoadBalancer
-from omni_loadbalancer.affinity import pick_for_session
 from omni_pipeline.settings import LORA, SLEEP, Setting, Settings, Wishes, merge
 from omni_pipeline.spec import StageSpec
 
@@ -36,8 +36,11 @@ class StagePool:
         self.wishes = Wishes(self.settings)
         self.paused_at: float | None = None
         """Requests that had begun by then may finish, unless the stage is held too."""
-        self.has_pinned = False
-        """Until then, no pick has to look at each replica's budget."""
+        self.over_budget: set[Member] = set()
+        """Those that hold all the payloads that they may."""
+        self.weighs_work = balancer.weighs_work
+        self.usual_cost = 0.0
+        self.usual_rates: dict[int, float] = {}
         self._balancer = balancer
         self._balancer_has_failed = False
         self._free: list[Member] = []
@@ -134,7 +137,7 @@ class StagePool:
             return None
         if run.attempts or run.params.lora:
             candidates = [member for member in candidates if recovery.may_run_on(run, member)]
-        if self.has_pinned:
+        if self.over_budget:
             candidates = [member for member in candidates if payloads.has_room(run, member)]
         shared = request.family.get(run.name) if request.family else None
         if shared is not None and shared in self.up and recovery.has_its_weights(run, shared):
@@ -151,13 +154,15 @@ class StagePool:
         if not candidates:
             return None
         if request.job.session_id is not None:
-            return pick_for_session(request.job.session_id, candidates)
-        chosen = self._ask_balancer(run, candidates)
+            return self._ask_balancer(self._balancer.pick_for_session, run, candidates)
+        chosen = self._ask_balancer(self._balancer.pick, run, candidates)
         return payloads.nearest(run, chosen, candidates) if run.step.inputs else chosen
 
-    def _ask_balancer(self, run: Run, candidates: list[Member]) -> Member:
+    def _ask_balancer(
+        self, pick: Callable[[View, list[Member]], Member], run: Run, candidates: list[Member]
+    ) -> Member:
         try:
-            member = self._balancer.pick(run.request, candidates)
+            member = pick(View(run), candidates)
             if member not in (self._free_index if candidates is self._free else candidates):
                 raise ValueError(f"it picked {member!r}, which it was not offered")
             return member

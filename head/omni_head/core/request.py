@@ -61,6 +61,10 @@ class Attempt(msgspec.Struct, eq=False):
     """Weight received, for which no credit has been given yet."""
     further_since: float | None = None
     """When it passed the furthest point of the attempts that were lost."""
+    cost: float = 0
+    """0 unless its stage's policy weighs work."""
+    work: float = 0
+    """What is left of that."""
     pinned: int = 0
     misses: int = 0
     """How often a reader could not fetch what it pinned."""

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from random import Random
 
-from omni_head.core import checks, payloads, recovery, watchdog
+from omni_head.core import checks, payloads, recovery, watchdog, work
 from omni_head.core.fleet import Action, Fleet
 from omni_head.core.member import Member
 from omni_head.core.pool import StagePool
@@ -206,6 +206,8 @@ class Scheduler:
         run.phase, run.attempt, run.attempts = Phase.RUNNING, attempt, run.attempts + 1
         run.queued_s, run.last_replica = run.queued_s + now - run.queued_at, member.id
         (request.placed if request.family is None else request.family)[run.name] = member
+        if run.pool.weighs_work:
+            work.begin(run, attempt, now)
         member.runs[attempt.id] = run
         if run.strikes:
             member.suspects[run] = None
@@ -267,6 +269,8 @@ class Scheduler:
         chunks, weight = output.chunks, output.weight
         if not output.can_resume:
             attempt.recovery = "restart"
+        if attempt.cost:
+            work.advance(attempt, output, now)
         if output.pinned or run.maker:
             try:
                 chunks = payloads.take_in(run, attempt, chunks, output.pinned)
@@ -320,6 +324,8 @@ class Scheduler:
     def _finish(self, run: Run, member: Member, done: wire.Done, now: float) -> None:
         member.served += 1
         member.breaker.succeeded()
+        if run.attempt and run.attempt.cost:
+            work.finish(run.attempt, now)
         self._detach(run, keep_pin=True)
         run.phase, run.done, run.done_at = Phase.DONE, run.done or done, now
         if error := payloads.not_made_again(run) if run.lost else checks.wrong_kind_of_output(run):
@@ -509,6 +515,8 @@ class Scheduler:
         attempt, run.attempt, run.phase = run.attempt, None, Phase.PENDING
         assert attempt is not None
         del attempt.member.runs[attempt.id]
+        if attempt.cost:
+            work.end(attempt)
         attempt.member.suspects.pop(run, None)
         run.pool.load_changed(attempt.member)
         return attempt

@@ -1,0 +1,3 @@
+from omni_coordinator.cli import main
+
+main()

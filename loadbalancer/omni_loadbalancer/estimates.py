@@ -1,0 +1,64 @@
+"""What a request will cost a stage, how its prompt begins, and how fast each replica is."""
+
+import math
+
+from omni_pipeline import Prompt, SamplingParams
+from omni_pipeline.spec import StageSpec
+
+_USUAL_TOKENS, _USUAL_STEPS, _USUAL_SIZE = 256, 25, "512x512"
+_PROMPT_CHARS_PER_TOKEN_MADE = 200
+_BLOCK_CHARS, _BLOCK_TOKENS, _MAX_BLOCKS = 256, 64, 256
+_SAMPLE_S = 0.25
+_WEIGHT = 0.2
+
+
+def cost_of(stage: StageSpec, prompt: Prompt, params: SamplingParams, input_chars: int) -> float:
+    """`input_chars` is the length of the text that earlier stages have made for it so far."""
+    if stage.task == "denoiser" or not {"image", "video"}.isdisjoint(stage.produces):
+        pixels = math.prod(map(int, (params.size or _USUAL_SIZE).split("x")))
+        return (
+            (params.num_inference_steps or _USUAL_STEPS) * (params.num_frames or 1) * max(pixels, 1) / 2**18
+        )
+    if prompt.audio and "audio" in stage.accepts and "text" not in stage.accepts:
+        return max(prompt.audio.seconds, 1)
+    if "text" not in stage.produces:
+        return max(input_chars or len(prompt.latest_text), 1)
+    chars = input_chars + len(prompt.text) + sum(len(message.content) for message in prompt.messages)
+    return (params.max_tokens or _USUAL_TOKENS) + chars / _PROMPT_CHARS_PER_TOKEN_MADE
+
+
+def prefix_of(prompt: Prompt, lora: str | None) -> list[int]:
+    """The hashes mean nothing outside this process."""
+    text = prompt.text or "".join([f"{message.role}\0{message.content}\0" for message in prompt.messages])
+    whole, size = (prompt.token_ids, _BLOCK_TOKENS) if prompt.token_ids else (text, _BLOCK_CHARS)
+    hashes, last = [], hash(lora)
+    for block in range(min(len(whole) // size, _MAX_BLOCKS)):
+        hashes.append(last := hash((last, whole[block * size : (block + 1) * size])))
+    return hashes
+
+
+class Meter:
+    """One replica's speed.
+
+    A batching engine gets through more when it is given more, which must not be taken for speed, or the
+    busiest replica would be given everything. So a replica is compared with what its pool usually
+    does with as many requests at once. `usual` holds that, and a pool's meters share it.
+    """
+
+    def __init__(self, usual: dict[int, float]) -> None:
+        self.speed = 1.0
+        self._usual = usual
+        self._work = self._busy_s = self._request_s = self._since = 0.0
+
+    def note(self, now: float, running: int, work: float) -> None:
+        """Since the last call, that many requests have been running, and this much work is done."""
+        if running:
+            self._busy_s += now - self._since
+            self._request_s += (now - self._since) * running
+        self._since, self._work = now, self._work + work
+        if work and self._busy_s >= _SAMPLE_S:
+            rate, level = self._work / self._busy_s, round(2 * math.log2(self._request_s / self._busy_s))
+            usual = self._usual.setdefault(level, rate / self.speed)
+            self.speed += _WEIGHT * (min(max(rate / usual, 0.01), 100) - self.speed)
+            self._usual[level] += _WEIGHT / 4 * (rate / self.speed - usual)
+            self._work = self._busy_s = self._request_s = 0.0
