@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PROTOC = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto --python_out=$(1) \
 	--grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) proto/omni_proto/v1/coordinator.proto
 
-.PHONY: install demo test test-models test-faults test-install test-vllm test-gpu simulate lint proto bench bench-payloads bench-gpu pins
+.PHONY: install demo test test-models test-faults test-install test-vllm test-gpu simulate lint proto bench bench-routing bench-payloads bench-gpu pins
 
 install: .venv/installed
 
@@ -64,6 +64,12 @@ proto: install
 bench: install
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.overload
+
+bench-routing: .venv-vllm/installed
+	$(BIN)/python -m benchmarks.routing burst
+	$(BIN)/python -m benchmarks.routing pick
+	$(BIN)/python -m benchmarks.scale
+	.venv-vllm/bin/python -m benchmarks.prefix
 
 # Needs root, for a network namespace in which Ray can reach nothing.
 bench-payloads: install

@@ -109,7 +109,7 @@ async def _measure(port: int, coordinator: str, count: int, processes: dict[str,
             joins.append((time.perf_counter() - began) * 1e3)
             await asyncio.sleep(0.2)
         click.echo(
-            f"from a join to its first answer: median {statistics.median(joins):.0f} ms, worst {max(joins):.0f} ms"
+            f"a join to its first answer: median {statistics.median(joins):.0f} ms, worst {max(joins):.0f}"
         )
 
 

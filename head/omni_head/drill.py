@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from omni_head.api.outputs import for_caller
 from omni_head.core.member import Member
 from omni_head.core.request import Job
 from omni_head.deployment import Deployment
@@ -140,7 +141,8 @@ class Drill:
                 result.pause_s = max(result.pause_s, time.monotonic() - heard_at)
                 heard_at = time.monotonic()
                 for run, chunks in deliveries:
-                    texts[run.name] = texts.get(run.name, "") + "".join(map(_essence, chunks))
+                    essence = "".join(_essence(for_caller(run, chunk)) for chunk in chunks)
+                    texts[run.name] = texts.get(run.name, "") + essence
         return texts
 
 

@@ -36,7 +36,8 @@ def load_pipeline(
     `keywords` change the only stage, or else each one that runs a language model. `overrides` come after.
     """
     overrides = dict(overrides or {})
-    engines = (each.get("engine") for each in (*overrides.values(), keywords) if isinstance(each, dict))
+    for_a_model = [*(changes for name, changes in overrides.items() if str(name) in ("model", "0")), keywords]
+    engines = (each.get("engine") for each in for_a_model if isinstance(each, dict))
     data, places, folder = read_source(source, next(filter(None, engines), None))
     origin = Origin(source, overrides, str(folder), places)
     top = check_fields(
@@ -95,7 +96,9 @@ def _language_stages(entries: list[Any]) -> list[str]:
         str(i) for i, engine in enumerate(engines) if len(entries) == 1 or engine in ("vllm", "transformers")
     ]
     if not chosen:
-        raise PipelineError("no stage runs a language model, so engine keywords belong in stage_overrides")
+        raise PipelineError(
+            "no stage is on vllm or transformers, so engine keywords belong in stage_overrides"
+        )
     return chosen
 
 

@@ -24,12 +24,14 @@ def test_the_published_architecture_name_finds_the_plugin(tmp_path):
         (n, str(tmp_path)) for n in STAGES
     ]
     assert [s.engine for s in load_pipeline(str(tmp_path), keywords={"engine": "vllm"}).stages] == ["vllm"]
+    assert load_pipeline(str(tmp_path), {"vocoder": {"engine": "my:Own"}}).stages[2].engine == "my:Own"
 
 
 @pytest.fixture(scope="module")
 def overrides():
     greedy = {"default_sampling_params": {"temperature": 0, "max_tokens": 60}}
     on_cpu = {name: {"engine_args": {"device": "cpu"}} for name in STAGES}
+    on_cpu["thinker"]["shm_threshold_bytes"] = 2000  # At the real size, the opening is always a payload.
     return on_cpu | {"talker": on_cpu["talker"] | greedy}
 
 

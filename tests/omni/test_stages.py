@@ -15,7 +15,7 @@ from omni_pipeline import Attachment, Audio, Chunk, Image, Message, Prompt
 from omni_replica.payload.packing import unpack
 from omni_wire import messages as wire
 from omni_wire.items import pack_item
-from tests.omni.tiny import error, generate
+from tests.omni.tiny import error, generate, loaded
 from tests.replica.driver import Driver
 
 GREEDY = {"temperature": 0, "repetition_penalty": 1.05}
@@ -81,6 +81,18 @@ async def test_text_images_and_audio_get_the_tokens_codes_and_sound_of_generate(
     ]:
         ours = await answer(stages, prompt, 12, 31, seed=5, voice="Ethan")
         assert_same(ours, generate(checkpoint, "What is this?", 12, 31, 5, "Ethan", **media), device)
+
+
+async def test_the_talker_ends_where_generate_does(checkpoint, stages, device, monkeypatch):
+    code = generate(checkpoint, "Hello", 12, 40).codes[-1]
+    for talker in (stages[1].model, loaded(checkpoint)[0].talker):
+        weight = talker.codec_head.weight.detach().clone()
+        weight[talker.codec_eos_token] = 1.01 * weight[code]
+        monkeypatch.setitem(talker.codec_head._parameters, "weight", torch.nn.Parameter(weight))
+    right = generate(checkpoint, "Hello", 12, 60)
+    _, spoken, sound = await answer(stages, "Hello", 12, 60)
+    assert Chunk.join(spoken).token_ids == right.codes and len(right.codes) < 40
+    assert error(sound.audio.samples, right.sound) < WHOLE[device]
 
 
 async def test_the_check_fails_without_the_hidden_states(checkpoint, stages):
@@ -178,10 +190,17 @@ async def test_a_stop_string_is_not_spoken_and_text_alone_has_no_items(stages):
     assert (await answer(stages, "Hello", 1, 10))[2].audio is None
 
 
-async def test_requests_wait_for_room_in_the_cache(checkpoint, stages):
+async def test_requests_wait_for_room_in_the_cache_but_not_for_a_slow_reader(checkpoint):
     small = [Thinker(checkpoint, device="cpu", kv_cache_gib=3 * 256 * 512 / 2**30)]
     outputs = await asyncio.gather(*(think(small, "Hello", 100, ignore_eos=True).output() for _ in range(3)))
     assert len({output.token_ids for output in outputs}) == 1 and len(outputs[0].token_ids) == 100
+    unread = Driver(small[0], gives_credit=False).start(
+        turn("x" * 50), has_readers=True, max_tokens=200, ignore_eos=True
+    )
+    unread.order(wire.Credit(0, 1 - wire.WINDOW))
+    assert (await think(small, "Hello", 5).output()).token_ids and not unread.ended.done()
+    unread.order(wire.Abort(0))
+    await unread.ending()
     assert "leave room for" in (await think(small, "Hello", 400).ending()).message
 
 
@@ -190,6 +209,7 @@ async def test_a_wrong_prompt_is_the_callers_fault(stages):
         ("Hello", {"voice": "Bob"}, "the voices are Chelsie, Ethan"),
         ("<|IMAGE|>", {}, "<|IMAGE|> 1 times, but 0"),
         (replace(turn("x"), audio=Audio(bytes(40), 16_000)), {}, "audio must last"),
+        (replace(turn("<|vision_bos|>"), audio=Audio(bytes(8000), 16_000)), {}, "once for each"),
         (Prompt(token_ids=(10**6,)), {}, "token id"),
     ]:
         ending = await think(stages, prompt, 5, **params).ending()

@@ -74,7 +74,7 @@ def _with_mask(talker, args, kwargs):
 
 
 @functools.cache
-def _loaded(folder):
+def loaded(folder):
     model = transformers.Qwen2_5OmniForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
     kinds = (
         transformers.AutoTokenizer,
@@ -87,7 +87,7 @@ def _loaded(folder):
 
 def generate(folder, text, tokens, codes, seed=0, speaker="Chelsie", picture=None, sound=None):
     """Greedy, by `Qwen2_5OmniForConditionalGeneration.generate`, with inputs made as its processor does."""
-    model, tokenizer, images, sounds = _loaded(folder)
+    model, tokenizer, images, sounds = loaded(folder)
     parts = [{"type": kind} for kind, given in (("audio", sound), ("image", picture)) if given is not None]
     turns = [
         {"role": "system", "content": SYSTEM},

@@ -21,6 +21,7 @@ from omni_replica.engines.line import Device
 from omni_replica.engines.sampler import Draw, choose
 
 PAGE = 256
+_SIGN_OF_LIFE_S = 1
 _SPARE_PAGE = 0  # For rows and columns that only pad a batch.
 _WARM_BATCHES, _WARM_PAGES = (32, 16, 8, 4, 2, 1), (4, 1)
 
@@ -46,6 +47,7 @@ class Sequence:
     """For the repetition penalty: which tokens there have been."""
 
     pages: list[int] = field(default_factory=list)
+    has_pages: bool = False
     length: int = 0
     position: int = 0
     made: asyncio.Queue[Step | Exception] = field(default_factory=asyncio.Queue)  # Bounded by `limit`.
@@ -115,16 +117,23 @@ class Decoder:
 
     async def generate(
         self, sequence: Sequence, prompt: Tensor, positions: Tensor
-    ) -> AsyncGenerator[Step, None]:
-        """`prompt` is the embeddings of all its input so far, and `positions` their three rotary rows."""
+    ) -> AsyncGenerator[Step | None, None]:
+        """`prompt` is the embeddings of all its input so far, and `positions` their three rotary rows.
+
+        While it waits for room in the cache, it yields None now and then.
+        """
         needed = len(prompt) + max(sequence.limit - len(sequence.tokens), 0)
         if needed > self.context:
             raise InvalidRequest(f"it needs {needed} positions, but there is room for {self.context}")
+        reserving = asyncio.create_task(self._reserve(sequence, -(-needed // PAGE)))
         try:
-            await self._reserve(sequence, -(-needed // PAGE))
+            while not (await asyncio.wait([reserving], timeout=_SIGN_OF_LIFE_S))[0]:
+                yield None
             step = await self.thread.run(self._prefill, sequence, prompt, positions)
             sequence.tokens.append(step.token)
-            if not sequence.is_finished:
+            if sequence.is_finished:
+                self._release(sequence)
+            else:
                 self._running[sequence] = None
                 self.wake()
             yield step
@@ -133,10 +142,8 @@ class Decoder:
                     raise made
                 yield made
         finally:
-            # A step that still uses the pages is ahead of any new owner's work on the one thread.
-            self._running.pop(sequence, None)
-            self._free += sequence.pages
-            self._freed.set()
+            reserving.cancel()
+            self._release(sequence)
 
     def wake(self) -> None:
         """Call it when a sequence's `lead` has more."""
@@ -159,6 +166,15 @@ class Decoder:
                 self._freed.clear()
                 await self._freed.wait()
             sequence.pages = [self._free.pop() for _ in range(count)]
+            sequence.has_pages = True
+
+    def _release(self, sequence: Sequence) -> None:
+        """A step that still uses the pages is ahead of any new owner's work on the one thread."""
+        self._running.pop(sequence, None)
+        if sequence.has_pages:
+            sequence.has_pages = False
+            self._free += sequence.pages
+            self._freed.set()
 
     async def _work(self) -> None:
         while batch := [s for s in self._running if s.lead is None or s.lead(len(s.tokens) - 1) is not None]:
@@ -172,7 +188,7 @@ class Decoder:
                 if isinstance(step, Step):
                     sequence.tokens.append(step.token)
                 if isinstance(step, Exception) or sequence.is_finished:
-                    self._running.pop(sequence, None)
+                    self._release(sequence)
 
     def _prefill(self, sequence: Sequence, prompt: Tensor, positions: Tensor) -> Step:
         pages = torch.tensor(sequence.pages, device=prompt.device)

@@ -39,6 +39,9 @@ class Reader:
             text, media = self._render(prompt)
         if len(text) > self._context * _MAX_CHARS_PER_TOKEN:
             raise InvalidRequest(f"the prompt is far longer than {self._context} tokens")
+        for mark, kind in ((self.tokenizer.vision_bos_token, Image), (self.tokenizer.audio_bos_token, Audio)):
+            if media and text.count(mark) != sum(isinstance(each, kind) for each in media):
+                raise InvalidRequest(f"the prompt must have {mark} once for each such attachment")
         inputs: dict[str, Any] = {}
         text = self._expand(text, self.tokenizer.image_token, self._see(media, inputs))
         text = self._expand(text, self.tokenizer.audio_token, self._hear(media, inputs))
@@ -83,6 +86,8 @@ class Reader:
         extractor = self._sounds
         if not all(_SHORTEST_SOUND_S <= each.seconds <= extractor.chunk_length for each in sounds):
             raise InvalidRequest(f"audio must last from {_SHORTEST_SOUND_S} to {extractor.chunk_length} s")
+        if any(each.sample_rate != extractor.sampling_rate for each in sounds):
+            raise InvalidRequest(f"audio must be at {extractor.sampling_rate} Hz (input_sample_rate)")
         # Enough silence for the last frames. More, up to the extractor's five minutes, changes nothing.
         hops = (max(len(each.samples) for each in sounds) + extractor.n_fft) // extractor.hop_length + 1
         features = extractor(

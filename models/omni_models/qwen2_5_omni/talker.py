@@ -12,8 +12,9 @@ from torch import Tensor
 from omni_models.qwen2_5_omni.checkpoint import load_config, load_part
 from omni_models.qwen2_5_omni.decoder import Decoder, Sequence, extended
 from omni_models.qwen2_5_omni.relay import Relay
-from omni_pipeline import Chunk
+from omni_pipeline import Chunk, Progress
 from omni_replica import Request, Stage
+from omni_replica.engines.line import WAITING
 from omni_replica.engines.weights import Dtype, loaded_revision
 
 
@@ -46,7 +47,7 @@ class Talker(Stage):
     async def warm_up(self) -> None:
         await self.decoder.thread.run(self.decoder.warm_up, True)
 
-    async def run(self, request: Request) -> AsyncIterator[Chunk]:
+    async def run(self, request: Request) -> AsyncIterator[Chunk | Progress]:
         forced = list(request.committed.token_ids)
         async with Relay(request, self.decoder.wake) as thinker:
             await thinker.until(lambda: len(thinker.items) > len(forced) + 1)
@@ -60,7 +61,7 @@ class Talker(Stage):
 
     async def _speak(
         self, request: Request, thinker: Relay, forced: list[int]
-    ) -> AsyncGenerator[Chunk, None]:
+    ) -> AsyncGenerator[Chunk | Progress, None]:
         talker, opening = self.model, thinker.items[0]
         seed = opening["seed"] if request.params.seed is None else request.seed
         if not request.committed.items:
@@ -83,10 +84,10 @@ class Talker(Stage):
             prompt = await self.decoder.thread.run(self._prompt, opening["context"], leads, forced)
             positions = extended(opening["positions"], len(leads))
             async with aclosing(self.decoder.generate(sequence, prompt, positions)) as steps:
-                async for code, _ in steps:
-                    if code in self._ends:
+                async for step in steps:
+                    if step and step.token in self._ends:
                         return
-                    yield Chunk(thinker.new_text(), (code,))
+                    yield Chunk(thinker.new_text(), (step.token,)) if step else WAITING
         request.finish_reason = "length"
 
     def _prompt(self, context: Tensor, leads: list[Tensor], forced: list[int]) -> Tensor:

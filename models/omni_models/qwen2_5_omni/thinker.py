@@ -16,10 +16,11 @@ from torch import Tensor
 from omni_models.qwen2_5_omni.checkpoint import load_config, load_part, load_speakers
 from omni_models.qwen2_5_omni.decoder import Decoder, Sequence, extended
 from omni_models.qwen2_5_omni.prompts import Reader
-from omni_pipeline import Chunk, InvalidRequest
+from omni_pipeline import Chunk, InvalidRequest, Progress
 from omni_pipeline.sampling import DEFAULT_VOICE_NAMES
 from omni_replica import Request, Stage
 from omni_replica.engines.answer import Answer, room_for
+from omni_replica.engines.line import WAITING
 from omni_replica.engines.transformers import Transformers
 from omni_replica.engines.weights import Dtype, describe_model, loaded_revision
 
@@ -55,7 +56,7 @@ class Thinker(Stage):
     async def warm_up(self) -> None:
         await self.decoder.thread.run(self.decoder.warm_up, False)
 
-    async def run(self, request: Request) -> AsyncIterator[Chunk]:
+    async def run(self, request: Request) -> AsyncIterator[Chunk | Progress]:
         speaker = self._speaker(request.params.voice) if request.has_readers else None
         inputs = await asyncio.to_thread(self._reader.read, request.whole_prompt)
         prompt, tokenizer = inputs["input_ids"][0].tolist(), self._reader.tokenizer
@@ -70,7 +71,9 @@ class Thinker(Stage):
         embedded, positions = await self.decoder.thread.run(self._prepare, inputs, forced)
         sequence = Sequence(request.params, request.seed, forced[:], limit, frozenset(answer.ends))
         async with aclosing(self.decoder.generate(sequence, embedded, positions)) as steps:
-            token, states = await anext(steps)
+            while (step := await anext(steps)) is None:
+                yield WAITING
+            token, states = step
             if speaker:
                 arguments = request, speaker, inputs["input_ids"][0], embedded, states, positions
                 script.items = await self.decoder.thread.run(self._first_items, *arguments)
@@ -80,8 +83,8 @@ class Thinker(Stage):
                 yield Chunk(items=tuple(lost))
             while answer.finish_reason is None:
                 yield script.push(token)
-                if answer.finish_reason is None:
-                    token, rows = await anext(steps)
+                if answer.finish_reason is None and (step := await anext(steps)):
+                    token, rows = step
                     if speaker:
                         script.items.append(rows[0])
         request.finish_reason = answer.finish_reason

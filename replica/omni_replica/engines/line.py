@@ -12,7 +12,8 @@ log = logging.getLogger(__name__)
 
 W = TypeVar("W")
 T = TypeVar("T")
-_WAITING = Progress(0, 0)
+WAITING = Progress(0, 0)
+"""Tells the head that a request has not stalled, and the caller nothing."""
 
 
 class Ticket(Generic[W]):
@@ -20,7 +21,7 @@ class Ticket(Generic[W]):
 
     def __init__(self, work: W, priority: int = 0) -> None:
         self.work, self.priority = work, priority
-        self.progress: Progress = _WAITING
+        self.progress: Progress = WAITING
         self.result: Any = None
         self.error: Exception | None = None
         self.has_left = False
