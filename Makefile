@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PROTOC = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto --python_out=$(1) \
 	--grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) proto/omni_proto/v1/coordinator.proto
 
-.PHONY: install demo test test-models test-faults test-install test-vllm test-gpu simulate lint proto bench bench-routing bench-payloads bench-gpu pins
+.PHONY: install demo test test-models test-faults test-install test-vllm test-gpu simulate lint proto bench bench-routing bench-gpu pins
 
 install: .venv/installed
 
@@ -61,21 +61,30 @@ lint: install
 proto: install
 	$(call PROTOC,proto)
 
-bench: install
+# Needs etcd, and root for a network namespace in which the peers can reach nothing.
+ISOLATED = HF_HUB_OFFLINE=1 unshare --net sh -c 'ip link set lo up && exec "$$@"' sh $(BIN)/python -m
+bench: .venv-dynamo/installed
+	$(ISOLATED) benchmarks.compare
+	$(ISOLATED) benchmarks.payloads cpu --mib 0
+	$(ISOLATED) benchmarks.payloads cpu
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.overload
+
+.venv-dynamo/installed: | install
+	for peer in router ray dynamo; do $(BIN)/python -m venv --without-pip .venv-$$peer || exit; done
+	$(BIN)/uv pip install --quiet --python .venv-router vllm-router==0.1.17 uvicorn uvloop httptools
+	$(BIN)/uv pip install --quiet --python .venv-ray 'ray[serve]==2.60.*' numpy
+	$(BIN)/uv pip install --quiet --python .venv-dynamo --no-deps ai-dynamo==1.6.1
+	$(BIN)/uv pip install --quiet --python .venv-dynamo ai-dynamo-runtime==1.6.1 huggingface_hub msgspec \
+		prometheus-client pyyaml pyzmq uvloop
+	$(BIN)/python -c 'from benchmarks.systems import tokenizer_folder; tokenizer_folder()'
+	@touch $@
 
 bench-routing: .venv-vllm/installed
 	$(BIN)/python -m benchmarks.routing burst
 	$(BIN)/python -m benchmarks.routing pick
 	$(BIN)/python -m benchmarks.scale
 	.venv-vllm/bin/python -m benchmarks.prefix
-
-# Needs root, for a network namespace in which Ray can reach nothing.
-bench-payloads: install
-	test -x .venv-ray/bin/python || $(BIN)/python -m venv --without-pip .venv-ray
-	$(BIN)/uv pip install --quiet --python .venv-ray 'ray[serve]==2.60.*' numpy
-	unshare --net sh -c 'ip link set lo up && $(BIN)/python -m benchmarks.payloads cpu --ray-python .venv-ray/bin/python'
 
 bench-gpu: install
 	$(BIN)/python -m benchmarks.payloads gpu

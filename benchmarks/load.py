@@ -1,29 +1,38 @@
 """A load client that is light enough to share two cores with the server, and checks every answer."""
 
 import asyncio
+import itertools
 import json
 import re
 import statistics
 import time
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import closing, suppress
 from dataclasses import dataclass
 
 _LENGTH = re.compile(rb"(?i)content-length: (\d+)")
+_CHUNK_HEADER = re.compile(rb"\r\n[0-9a-fA-F]+\r\n")
 _TEXT = re.compile(rb'"text":"([^"]+)"')
 
 Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+Word = Callable[[int], str]
+"""The text of the token at each position."""
+
+
+def counted(token: int) -> str:
+    return f"{token} "
 
 
 class Completion:
     """One request, which can be sent any number of times."""
 
-    def __init__(self, tokens: int, stream: bool) -> None:
+    def __init__(self, tokens: int, stream: bool, word: Word = counted) -> None:
         body = json.dumps({"model": "synthetic", "prompt": "count", "max_tokens": tokens, "stream": stream})
         self._request = (
             "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
             f"Content-Length: {len(body)}\r\n\r\n{body}"
         ).encode()
-        texts = [f"{token} ".encode() for token in range(tokens)]
+        texts = [word(token).encode() for token in range(tokens)]
         self._expected = texts if stream else [b"".join(texts)]
 
     async def send(self, connection: Connection) -> bool:
@@ -35,9 +44,28 @@ class Completion:
         answer = await (reader.readexactly(int(length[1])) if length else reader.readuntil(b"\r\n0\r\n\r\n"))
         if head.startswith(b"HTTP/1.1 429"):
             return False
-        if _TEXT.findall(answer) != self._expected:
+        if not self._is_right(answer):
             raise AssertionError(f"wrong answer: {answer[:300]!r}")
         return True
+
+    def _is_right(self, answer: bytes) -> bool:
+        """A proxy may cut its HTTP chunks in the middle of an event."""
+        expected = self._expected
+        return _TEXT.findall(answer) == expected or _TEXT.findall(_CHUNK_HEADER.sub(b"", answer)) == expected
+
+    async def longest_pause(self, connection: Connection, patience_s: float) -> float | None:
+        """Of a stream, from its first token on. None if it is cut, wrong, or silent for `patience_s`."""
+        reader, writer = connection
+        writer.write(self._request)
+        answer, times = b"", []
+        with suppress(OSError):
+            while not answer.endswith(b"\r\n0\r\n\r\n") and (
+                piece := await asyncio.wait_for(reader.read(1 << 16), patience_s)
+            ):
+                answer += piece
+                times += [time.perf_counter()] * (b'"text"' in piece)
+        is_whole = self._is_right(answer)
+        return max(later - earlier for earlier, later in itertools.pairwise(times)) if is_whole else None
 
 
 async def connect(port: int) -> Connection:
@@ -51,9 +79,11 @@ class Result:
     p50_ms: float
 
 
-async def run_load(port: int, *, clients: int, tokens: int, stream: bool, seconds: float) -> Result:
+async def run_load(
+    port: int, *, clients: int, tokens: int, stream: bool, seconds: float, word: Word = counted
+) -> Result:
     """Each client sends completions one after another, on one connection, until the time is up."""
-    completion = Completion(tokens, stream)
+    completion = Completion(tokens, stream, word)
     latencies: list[float] = []
 
     async def client() -> None:

@@ -3,21 +3,17 @@
 import asyncio
 import json
 import multiprocessing
-import os
 import pickle
-import socket
 import statistics
-import subprocess
-import tempfile
 import time
 from multiprocessing.connection import Connection
 from multiprocessing.shared_memory import SharedMemory
-from pathlib import Path
 from typing import Any
 
 import click
 
 from benchmarks.servers import fleet, free_port, median_ms, pipeline_file
+from benchmarks.systems import on_ray, require_only_loopback
 from omni_head import AsyncOmni
 from omni_head.cli.table import print_table
 from omni_replica import Request, Stage
@@ -117,30 +113,19 @@ def _unpickle(pipe: Connection, rounds: int) -> None:
 
 
 @main.command()
-@click.option("--ray-python", required=True, help="The Python of an environment that has ray[serve].")
 @click.option("--mib", default=16, show_default=True)
 @click.option("--rounds", default=5, show_default=True)
-def cpu(ray_python: str, mib: int, rounds: int) -> None:
-    """One HTTP request at a time through three stages, each of which checks the array that it is handed.
-
-    Ray listens on every interface, so run this where there is only loopback: `make bench-payloads` does.
-    """
-    if [name for _, name in socket.if_nameindex() if name != "lo"]:
-        raise click.UsageError("run it in a network namespace that has only loopback")
+def cpu(mib: int, rounds: int) -> None:
+    """One HTTP request at a time through three stages, each of which checks the array that it is handed."""
+    require_only_loopback()
     stages = [
         {"name": name, "engine": "synthetic", "engine_args": {"payload_mib": size}}
         for name, size in (("first", mib), ("second", mib), ("third", 0))
     ]
     ours, theirs = free_port(), free_port()
-    with tempfile.TemporaryDirectory() as home, pipeline_file(stages) as path, fleet(str(path), ours, 3):
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # Or else it asks cloud metadata services.
-        settings = {"HOME": home, "RAY_USAGE_STATS_ENABLED": "0", "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1"}
-        command = [ray_python, Path(__file__).with_name("peers") / "ray_pipeline.py", str(theirs), str(mib)]
-        with subprocess.Popen(command, env=os.environ | settings, stdin=subprocess.PIPE):  # type: ignore[arg-type]
-            body = json.dumps({"model": "bench", "prompt": "go", "max_tokens": 1}).encode()
-            pairs = [
-                [median_ms(port, "/v1/completions", body) for port in (ours, theirs)] for _ in range(rounds)
-            ]
+    body = json.dumps({"model": "bench", "prompt": "go", "max_tokens": 1}).encode()
+    with pipeline_file(stages) as path, fleet(str(path), ours, 3), on_ray("ray_pipeline.py", theirs, mib):
+        pairs = [[median_ms(port, "/v1/completions", body) for port in (ours, theirs)] for _ in range(rounds)]
     medians = [statistics.median(column) for column in (*zip(*pairs, strict=True), [a / b for a, b in pairs])]
     row = (f"p50 ms, two hops of {mib} MiB", *(f"{median:.2f}" for median in medians))
     print_table(("", "omnifleet", "Ray Serve", "ratio"), [row])

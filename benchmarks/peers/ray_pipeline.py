@@ -1,5 +1,6 @@
-"""Three stages on Ray Serve that do what `synthetic` does: PORT MIB. It ends when its input closes."""
+"""Three stages on Ray Serve that do what `synthetic` does: PORT MIB."""
 
+import signal
 import sys
 from typing import Any
 
@@ -37,8 +38,7 @@ def main(port: int, mib: int) -> None:
     serve.start(http_options={"host": "127.0.0.1", "port": port}, logging_config={"enable_access_log": False})
     steps = [Step.options(name=f"step{index}").bind(mib, index < 2) for index in range(3)]
     serve.run(Front.bind(*steps))
-    sys.stdin.read()
-    ray.shutdown()
+    signal.pause()
 
 
 if __name__ == "__main__":

@@ -36,6 +36,8 @@ class ReplicaProcess:
         self._process = process
         self._reader, self._writer = line
         self._exited = asyncio.Event()
+        self._hears_signals = False
+        """Until its first word it is importing, and would answer a signal with a traceback."""
         threading.Thread(target=self._reap, args=[asyncio.get_running_loop()], daemon=True).start()
 
     @classmethod
@@ -83,6 +85,7 @@ class ReplicaProcess:
             raise PipelineError(
                 f'stage "{self._stage.name}" failed to load: its process {await self.ending()}'
             )
+        self._hears_signals = True
         if (progress := decode_progress(line)).step == "failed":
             raise PipelineError(progress.error)
 
@@ -98,7 +101,7 @@ class ReplicaProcess:
         """Ends it, and any process that it has started."""
         try:
             with suppress(ProcessLookupError, TimeoutError):
-                self._process.send_signal(signal.SIGINT)
+                self._process.send_signal(signal.SIGINT if self._hears_signals else signal.SIGKILL)
                 await asyncio.wait_for(self._exited.wait(), _EXIT_TIMEOUT_S)
         finally:
             with suppress(ProcessLookupError, PermissionError):
