@@ -64,7 +64,8 @@ async def _strike(port: int, word: Word, victim: psutil.Process, blow: signal.Si
 
 def _measure(name: str, rounds: int, seconds: float) -> tuple[list[float], list[str]]:
     word: Word = (lambda token: str(token % 10)) if name == "Dynamo" else counted
-    figures, faults = [], []
+    figures: list[float] = []
+    faults: list[str] = []
     with SYSTEMS[name](port := free_port(), 0):
         _wait_for(port)
         for case in CASES:
