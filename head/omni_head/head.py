@@ -12,8 +12,9 @@ from omni_coordinator.ledger import StageKey, from_proto
 from omni_head.core.fleet import Dial, Knock, Send
 from omni_head.core.request import Delivery, Job, Request
 from omni_head.core.scheduler import Scheduler
+from omni_head.core.tally import Tally
 from omni_head.reply import Reply
-from omni_pipeline.errors import NotFound, Unavailable
+from omni_pipeline.errors import NotFound, OmniError, Unavailable
 from omni_pipeline.settings import Settings
 from omni_pipeline.spec import Pipeline
 from omni_proto.v1.coordinator_pb2 import Snapshot
@@ -24,6 +25,7 @@ class Head:
     def __init__(self, pipeline: Pipeline, coordinators: Sequence[str]) -> None:
         self.pipeline = pipeline
         self.scheduler = Scheduler(pipeline, Random())
+        self.tally = Tally()
         self.is_draining = False
         self._has_stopped = False
         self._coordinators = coordinators
@@ -44,9 +46,13 @@ class Head:
 
     def submit(self, *jobs: Job, as_companions: bool = False) -> Reply:
         """Raises Overloaded, or Unavailable if the head is draining. Later failures come from the reply."""
-        if self.is_draining:
-            raise Unavailable("this head is shutting down")
-        requests = self.scheduler.submit_together(jobs, self._loop.time(), as_companions)
+        try:
+            if self.is_draining:
+                raise Unavailable("this head is shutting down")
+            requests = self.scheduler.submit_together(jobs, self._loop.time(), as_companions)
+        except OmniError:
+            self.tally.count("refused")
+            raise
         self._flush_soon()
         return Reply(self, requests)
 
@@ -71,7 +77,8 @@ class Head:
         self._waiters.pop(request, None)
         if not request.has_ended:
             self._flush_soon()
-        self.scheduler.release(request, self._loop.time())
+        self.scheduler.release(request, now := self._loop.time())
+        self.tally.ended(request.error, now - request.admitted_at)
         request.streamed = None
         request.runs.clear()  # They point back at it, which would leave their logs to the cycle collector.
 

@@ -335,5 +335,5 @@ with Omni({str(head.pipeline)!r}, coordinator={head.coordinator!r}) as omni:
     os.wait()
     print(omni.generate("x", output_modalities=["text"], use_tqdm=False)[0].text)
 """
-    said = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60).stdout
-    assert ("spawn" in said, counting(16) in said) == (True, True)
+    ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
+    assert ("spawn" in ran.stdout, counting(16) in ran.stdout) == (True, True), ran.stderr

@@ -9,7 +9,7 @@ import click
 from omni_head.cli import options
 from omni_head.cli.table import print_table
 from omni_head.deployment import check_policies
-from omni_head.launchers.process import replica_python
+from omni_head.launchers.process import isolated_python
 from omni_pipeline import PipelineError, command
 from omni_pipeline.catalog import missing_extras
 
@@ -24,7 +24,7 @@ def check(source: str, stage_overrides: str | None) -> None:
     """Check PIPELINE, and each stage's class and arguments. Loads no model."""
     pipeline = options.read_pipeline(source, stage_overrides)
     check_policies(pipeline)
-    arguments = [*replica_python(), "omni_replica.check", source, json.dumps(pipeline.origin.overrides)]
+    arguments = [*isolated_python(), "omni_replica.check", source, json.dumps(pipeline.origin.overrides)]
     try:
         if subprocess.run(arguments, timeout=_IMPORT_TIMEOUT_S).returncode:
             sys.exit(1)

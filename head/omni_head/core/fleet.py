@@ -121,6 +121,7 @@ class Fleet:
         if member.down_since is None:
             member.down_since = now
             member.reason = "it has drained" if has_left else reason
+            member.pool.evictions += not has_left
             log.log(logging.INFO if has_left else logging.WARNING, "%s is down: %s", member.id, member.reason)
         member.link, member.session, member.others, member.is_quiet = Link.NONE, None, wire.Others(), False
         member.redial_at = now + min(now - member.down_since, _LONGEST_REDIAL_PAUSE_S)

@@ -38,6 +38,7 @@ class StagePool:
         """Requests that had begun by then may finish, unless the stage is held too."""
         self.over_budget: set[Member] = set()
         """Those that hold all the payloads that they may."""
+        self.failovers = self.evictions = 0
         self.weighs_work = balancer.weighs_work
         self.usual_cost = 0.0
         self.usual_rates: dict[int, float] = {}

@@ -368,6 +368,7 @@ class Scheduler:
             attempt, cause = self._detach(run), f"replica {member.id}: {member.reason}"
             if recovery.strike(run, now):
                 self._rerun(run, attempt, cause, now)
+                run.pool.failovers += not run.request.has_ended
             else:
                 message = f'stage "{run.name}" lost {run.losses} replicas while it ran this request'
                 self._end(run.request, StageFailed(f"{message}, which may be what ends them ({cause})"))
@@ -385,6 +386,7 @@ class Scheduler:
             for member in run.pool.up:
                 self.fleet.ping(member, now)
             self._rerun(run, attempt, cause, now)
+            run.pool.failovers += not run.request.has_ended
         else:
             self._end(run.request, TimedOut(f'stage "{run.name}": {cause}, in {run.losses} attempts'))
 

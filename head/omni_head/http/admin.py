@@ -1,15 +1,12 @@
 """The routes that describe the head and its fleet."""
 
-import asyncio
 import time
 from typing import Any
 
 from aiohttp import web
 
-from omni_head.core.member import Member
-from omni_head.core.request import Run
-from omni_head.core.watchdog import waiting_for
 from omni_head.http.exchange import Exchange, json_response
+from omni_head.reports import SUMMED, Row
 
 _STARTED_AT = int(time.time())
 
@@ -35,24 +32,19 @@ async def model(exchange: Exchange, name: str) -> web.Response:
 
 
 async def replicas(exchange: Exchange) -> web.Response:
-    pools = exchange.head.scheduler.pools.values()
-    return json_response(
-        {"replicas": [_replica(member) for pool in pools for member in pool.members.values()]}
-    )
+    reports = await exchange.siblings.gather("replicas")
+    rows: dict[str, Row] = {}
+    for report in reports.values():
+        for row in report:
+            if (first := rows.setdefault(row["id"], row)) is not row:
+                first.update({field: first[field] + row[field] for field in SUMMED})
+    return json_response({"replicas": list(rows.values()), **_silent(exchange, reports)})
 
 
 async def requests(exchange: Exchange) -> web.Response:
-    now = asyncio.get_running_loop().time()
-    live = [
-        {
-            "id": request.id,
-            "age_s": round(now - request.admitted_at, 3),
-            "priority": request.priority,
-            "stages": [_run(run) for run in request.runs.values()],
-        }
-        for request in exchange.head.scheduler.requests
-    ]
-    return json_response({"requests": live})
+    reports = await exchange.siblings.gather("requests")
+    live = [row for report in reports.values() for row in report]
+    return json_response({"requests": live, **_silent(exchange, reports)})
 
 
 async def drain(exchange: Exchange, replica_id: str) -> web.Response:
@@ -64,53 +56,6 @@ def _model(name: str) -> dict[str, Any]:
     return {"id": name, "object": "model", "created": _STARTED_AT, "owned_by": "omnifleet"}
 
 
-def _replica(member: Member) -> dict[str, Any]:
-    note = member.reason
-    if member.is_quiet:
-        note = "silent; it gets no new work"
-    elif member.status == "up" and member.breaker.is_tripped:
-        note = f"its last {member.breaker.failures} requests failed"
-    elif member.status != "down":
-        note = _standing(member)
-    return {
-        "id": member.id,
-        "stage": member.pool.stage.name,
-        "status": member.status,
-        "address": member.address,
-        "host": member.host,
-        "pid": member.pid,
-        "in_flight": len(member.runs),
-        "served": member.served,
-        "load": member.load,
-        "capacity": member.capacity,
-        "pinned_bytes": member.pinned,
-        "revision": member.welcome and member.welcome.revision,
-        "loras": sorted(member.standing.loras),
-        "dropped_frames": member.dropped_frames.total(),
-        "note": note,
-    }
-
-
-def _standing(member: Member) -> str:
-    wishes, standing = member.pool.wishes, member.standing
-    notes = [word for word, wish in (("paused", wishes.pause), ("asleep", wishes.sleep)) if wish]
-    if not standing.is_settled:
-        notes.append("applying settings")
-    notes += [
-        f"{name}: {outcome.message}"
-        for name, outcome in standing.outcomes.items()
-        if outcome.status in ("failed", "timeout")
-    ]
-    return "; ".join(notes)
-
-
-def _run(run: Run) -> dict[str, Any]:
-    return {
-        "stage": run.name,
-        "phase": run.phase.value,
-        "replica": run.attempt and run.attempt.member.id,
-        "waiting_for": waiting_for(run),
-        "attempts": run.attempts,
-        "chunks": len(run.log),
-        "progress": run.progress and [run.progress.done, run.progress.total],
-    }
+def _silent(exchange: Exchange, reports: dict[int, Any]) -> Row:
+    silent = [index for index in range(exchange.siblings.count) if index not in reports]
+    return {"silent_heads": silent} if silent else {}

@@ -15,6 +15,7 @@ from omni_head.control.controller import known_loras, pools_of
 from omni_head.core.request import Job
 from omni_head.http.bodies import Body
 from omni_head.http.errors import describe
+from omni_head.http.siblings import Siblings
 from omni_head.planning import Planner, StageParams
 from omni_head.reply import Reply
 from omni_pipeline import InvalidRequest, Prompt
@@ -31,8 +32,9 @@ _TRACE_HEADERS = ("traceparent", "tracestate")
 class Exchange:
     """One HTTP request and its response."""
 
-    def __init__(self, planner: Planner, http: web.BaseRequest) -> None:
+    def __init__(self, planner: Planner, siblings: Siblings, http: web.BaseRequest) -> None:
         self.planner = planner
+        self.siblings = siblings
         self.head = planner.head
         self.http = http
         self.unique_id = f"{random.getrandbits(96):024x}"

@@ -10,10 +10,10 @@ from functools import partial
 from aiohttp import web
 
 from omni_head.control.orders import ORDERS
-from omni_head.head import Head
-from omni_head.http import admin, audio, chat, completions, control, embeddings, images
+from omni_head.http import admin, audio, chat, completions, control, embeddings, images, metrics
 from omni_head.http.errors import error_response
 from omni_head.http.exchange import Exchange
+from omni_head.http.siblings import Siblings
 from omni_head.planning import Planner
 from omni_pipeline.command import join_address
 from omni_pipeline.errors import NotFound, PipelineError
@@ -36,6 +36,7 @@ ROUTES: dict[str, tuple[str, Handler]] = {
     "/v1/models/(.+)": ("GET", admin.model),
     "/health": ("GET", admin.health),
     "/ready": ("GET", admin.ready),
+    "/metrics": ("GET", metrics.metrics),
     "/admin/replicas": ("GET", admin.replicas),
     "/admin/requests": ("GET", admin.requests),
     "/admin/replicas/([^/]+)/drain": ("POST", admin.drain),
@@ -49,14 +50,13 @@ _PLAIN_ROUTES = {path: route for path, route in ROUTES.items() if "(" not in pat
 
 
 @asynccontextmanager
-async def serve_http(head: Head, host: str, port: int) -> AsyncIterator[str]:
-    """Yields the URL. Port 0 takes a free one."""
+async def serve_http(siblings: Siblings, host: str, port: int) -> AsyncIterator[int]:
+    """Yields the port. 0 takes a free one."""
+    head, loop, is_shared = siblings.head, asyncio.get_running_loop(), siblings.count > 1
     # aiohttp's low-level server: an Application and its router are a large share of a small request.
     server = web.Server(
-        partial(_answer, Planner(head)),
-        request_factory=partial(
-            web.BaseRequest, loop=asyncio.get_running_loop(), client_max_size=MAX_BODY_BYTES
-        ),
+        partial(_answer, Planner(head), siblings),
+        request_factory=partial(web.BaseRequest, loop=loop, client_max_size=MAX_BODY_BYTES),
         handler_cancellation=True,  # A client that goes away cancels its handler, which aborts its request.
         access_log=None,
     )
@@ -64,18 +64,22 @@ async def serve_http(head: Head, host: str, port: int) -> AsyncIterator[str]:
     await runner.setup()
     try:
         try:
-            await web.TCPSite(runner, host, port, backlog=4096).start()
+            if is_shared and siblings.index == 0:  # Or it might share the port with another fleet's heads.
+                probe = await loop.create_server(asyncio.Protocol, host, port, start_serving=False)
+                port = probe.sockets[0].getsockname()[1]
+                probe.close()
+            await web.TCPSite(runner, host, port, backlog=4096, reuse_port=is_shared).start()
         except OSError as error:
             reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
             raise PipelineError(f"cannot listen on {join_address(host, port)}: {reason}") from None
-        yield f"http://{join_address(host, runner.addresses[0][1])}"
+        yield runner.addresses[0][1]
     finally:
         head.fail_requests()
         await runner.cleanup()
 
 
-async def _answer(planner: Planner, http: web.BaseRequest) -> web.StreamResponse:
-    exchange = Exchange(planner, http)
+async def _answer(planner: Planner, siblings: Siblings, http: web.BaseRequest) -> web.StreamResponse:
+    exchange = Exchange(planner, siblings, http)
     try:
         handler, captured = _find_route(http.method, http.path)
         if "Expect" in http.headers and http.transport:  # curl waits for this before it sends a large body.

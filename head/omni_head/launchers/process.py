@@ -19,9 +19,13 @@ _EXIT_TIMEOUT_S = 3
 _STDERR = 2
 
 
-def replica_python() -> list[str]:
+def isolated_python() -> list[str]:
     """-P keeps a file in the working folder, such as a user's whisper.py, from shadowing a library."""
     return [sys.executable, "-P", "-m"]
+
+
+def describe_ending(status: int) -> str:
+    return f"exited with status {status}" if status >= 0 else f"ended: {signal.strsignal(-status)}"
 
 
 class ReplicaProcess:
@@ -63,7 +67,7 @@ class ReplicaProcess:
             # uvloop's own subprocesses run Python between fork and exec, which deadlocks beside threads.
             process = subprocess.Popen(
                 [
-                    *(*replica_python(), "omni_replica", pipeline.origin.source, "--stage", stage.name),
+                    *(*isolated_python(), "omni_replica", pipeline.origin.source, "--stage", stage.name),
                     *("--coordinator", ",".join(coordinators), "--log-level", log_level),
                     *("--launcher-fd", str(theirs.fileno())),
                 ],
@@ -94,8 +98,7 @@ class ReplicaProcess:
 
     async def ending(self) -> str:
         await self._exited.wait()
-        status = self._process.returncode
-        return f"exited with status {status}" if status >= 0 else f"ended: {signal.strsignal(-status)}"
+        return describe_ending(self._process.returncode)
 
     async def stop(self) -> None:
         """Ends it, and any process that it has started."""
