@@ -42,12 +42,7 @@ class TwoChoices(LoadBalancer):
     """The emptier of two at random: nearly as even as the emptiest of all, at any size of pool."""
 
     def pick(self, request: RequestView, replicas: Sequence[R]) -> R:
-        count = len(replicas)
-        if count == 1:
-            return replicas[0]
-        first = int(self.random.random() * count)
-        second = (first + 1 + int(self.random.random() * (count - 1))) % count
-        one, other = replicas[first], replicas[second]
+        one, other = _two_of(replicas, self.random)
         return one if one.load * other.capacity <= other.load * one.capacity else other
 
 
@@ -59,7 +54,11 @@ class LeastWork(LoadBalancer):
 
     def pick(self, request: RequestView, replicas: Sequence[R]) -> R:
         count, cost = len(replicas), request.cost
-        scored = self.random.sample(replicas, count if count <= self._ALL_SCORED_UP_TO else 2)
+        if count > self._ALL_SCORED_UP_TO:
+            scored = _two_of(replicas, self.random)
+        else:
+            first = int(self.random.random() * count)  # So that equals take turns.
+            scored = (*replicas[first:], *replicas[:first])
         return min(scored, key=lambda replica: (replica.work + cost) / replica.speed)
 
 
@@ -89,6 +88,13 @@ class PrefixAware(TwoChoices):
         while len(self._holders) > self._MAX_PREFIXES:
             self._holders.popitem(last=False)
         return chosen
+
+
+def _two_of(replicas: Sequence[R], random: Random) -> tuple[R, ...]:
+    """They differ, unless there is only one. `Random.sample` takes several times as long."""
+    count = len(replicas)
+    first = int(random.random() * count)
+    return replicas[first], replicas[(first + 1 + int(random.random() * (count - 1))) % count]
 
 
 DEFAULT_POLICY = "two-choices"
