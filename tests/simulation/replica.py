@@ -158,7 +158,7 @@ class Replica(Process):
         if work.is_aborted or mischief == "fail":
             self._end(slot, wire.Failed(submit.attempt, "as asked", False, None))
         elif mischief == "crash":
-            self.world.kills[submit.request_id] += 1
+            self.world.note_kill(submit.request_id, where)
             self.kill()
         elif work.lacking:
             items = self._payload(slot, work, work.submit.committed[-work.lacking].text)

@@ -31,7 +31,7 @@ class World:
         self.random, self.clock = Random(seed), Clock()
         self.pipeline = self._random_pipeline()
         self.route = route_to_every_output(self.pipeline, "text")
-        self.kills = Counter()
+        self.kills, self.kills_in_a_pause = Counter(), Counter()
         self.slow_until = 0.0
         self.faults = self.random.choice([0, 1, 2, 4, 8, 16])
         self.store = Store(self)
@@ -43,6 +43,15 @@ class World:
 
     def latency(self):
         return self.random.uniform(0, 0.3 if self.clock.now < self.slow_until else 0.002)
+
+    def note_kill(self, request_id, stage):
+        """A head that has paused the stage has taken the attempt back, and cannot know whom to blame."""
+        self.kills[request_id] += 1
+        self.kills_in_a_pause[request_id] += any(
+            head.scheduler.pools[stage].wishes.holds
+            for head in self.heads
+            if any(caller.request.id == request_id for caller in head.callers.values())
+        )
 
     def run(self):
         """Returns how many requests ended in each way."""
@@ -187,7 +196,8 @@ class World:
         request, error = caller.request, caller.request.error
         mischief = request.prompt.text.partition("@")[0]
         assert caller.endings == 1, f"{request.id} ended {caller.endings} times"
-        assert self.kills[request.id] <= 3, f"{request.id} killed {self.kills[request.id]} replicas"
+        kills = self.kills[request.id] - self.kills_in_a_pause[request.id]
+        assert kills <= 3, f"{request.id} killed {kills} replicas"
         if error is None:
             whole = {step.stage.name: caller.expected[step.stage.name] for step in self.route if step.output}
             assert not mischief and caller.received == whole, f"{request.id} ended well, but is not whole"
