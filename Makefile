@@ -64,13 +64,16 @@ proto: install
 # Needs etcd, and root for a network namespace in which the peers can reach nothing.
 ISOLATED = HF_HUB_OFFLINE=1 unshare --net sh -c 'ip link set lo up && exec "$$@"' sh $(BIN)/python -m
 bench: .venv-dynamo/installed
-	$(ISOLATED) benchmarks.compare
+	$(ISOLATED) benchmarks.compare --plot docs/peers.svg
 	$(ISOLATED) benchmarks.payloads cpu --mib 0
 	$(ISOLATED) benchmarks.payloads cpu
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.overload
+	$(BIN)/python -m benchmarks.streams
+	$(BIN)/python -m benchmarks.voice
 
 .venv-dynamo/installed: | install
+	$(PIP) --editable '.[bench]'
 	for peer in router ray dynamo; do $(BIN)/python -m venv --without-pip .venv-$$peer || exit; done
 	$(BIN)/uv pip install --quiet --python .venv-router vllm-router==0.1.17 uvicorn uvloop httptools
 	$(BIN)/uv pip install --quiet --python .venv-ray 'ray[serve]==2.60.*' numpy

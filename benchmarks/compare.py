@@ -6,6 +6,7 @@ import signal
 import statistics
 import time
 from contextlib import closing, suppress
+from pathlib import Path
 
 import click
 import psutil
@@ -13,7 +14,8 @@ import uvloop
 
 from benchmarks.load import Completion, Word, connect, counted, run_load
 from benchmarks.overhead import CASES
-from benchmarks.servers import free_port, median_ms
+from benchmarks.plot import draw
+from benchmarks.servers import cpu_s, free_port, median_ms
 from benchmarks.systems import SYSTEMS, require_only_loopback
 from omni_head.cli.table import print_table
 
@@ -31,19 +33,11 @@ def _wait_for(port: int) -> None:
     time.sleep(_SETTLE_S)  # For its second worker.
 
 
-def _servers_cpu_s() -> float:
-    total = 0.0
-    for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.NoSuchProcess):
-            total += sum(process.cpu_times()[:2])
-    return total
-
-
 def _cpu_us_per_token(port: int, word: Word, clients: int = 256, tokens: int = 300) -> float:
     """Of all the system's processes, its workers too."""
-    before = _servers_cpu_s()
+    before = cpu_s(servers := psutil.Process().children(recursive=True))
     uvloop.run(run_load(port, clients=clients, tokens=tokens, stream=True, seconds=1, word=word))
-    return (_servers_cpu_s() - before) / (clients * tokens) * 1e6
+    return (cpu_s(servers) - before) / (clients * tokens) * 1e6
 
 
 async def _strike(port: int, word: Word, victim: psutil.Process, blow: signal.Signals) -> str:
@@ -85,15 +79,16 @@ def _measure(name: str, rounds: int, seconds: float) -> tuple[list[float], list[
 @click.argument("names", nargs=-1, type=click.Choice(list(SYSTEMS)))
 @click.option("--rounds", default=5, show_default=True)
 @click.option("--seconds", default=1.0, show_default=True)
-def main(names: tuple[str, ...], rounds: int, seconds: float) -> None:
+@click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="An SVG file to draw them in.")
+def main(names: tuple[str, ...], rounds: int, seconds: float, plot: Path | None) -> None:
     """Prints medians. In brackets is the first system's figure over that one."""
     require_only_loopback()
     results = {name: _measure(name, rounds, seconds) for name in names or SYSTEMS}
     figures, faults = (list(zip(*part, strict=True)) for part in zip(*results.values(), strict=True))
+    labels = [*(case.name for case in CASES), "CPU µs/token, 256 streams at 10 ms"]
+    panels = dict(zip(labels, figures, strict=True))
     rows = []
-    for label, (ours, *theirs) in zip(
-        [*(case.name for case in CASES), "CPU µs/token, 256 streams at 10 ms"], figures, strict=True
-    ):
+    for label, (ours, *theirs) in panels.items():
         form = "{:,.0f}" if ours > 10 else "{:.2f}"
         rows.append(
             (label, form.format(ours), *(f"{form.format(each)} ({ours / each:.2f})" for each in theirs))
@@ -102,6 +97,8 @@ def main(names: tuple[str, ...], rounds: int, seconds: float) -> None:
         (f"{blow} under 64 streams", *row) for blow, row in zip(("kill -9", "SIGSTOP"), faults, strict=True)
     ]
     print_table(("", *results), rows)
+    if plot:
+        draw(list(results), panels, plot)
 
 
 if __name__ == "__main__":
