@@ -33,6 +33,8 @@ class Peer:
     slots: dict[int, "Slot"] = field(default_factory=dict)
     pins: dict[int, "Slot"] = field(default_factory=dict)
     """Attempts that are done, whose payloads the head still needs."""
+    reserved: dict[int, "Slot"] = field(default_factory=dict)
+    """Attempts on trial, whose Submit is yet to come."""
     unsent: dict[int, wire.Output] = field(default_factory=dict)
 
 
@@ -50,7 +52,8 @@ class Pinned(NamedTuple):
     size: int
 
 
-_AboutAnAttempt = wire.Submit | wire.Feed | wire.Credit | wire.Abort | wire.Acquit
+_Ask = wire.Submit | wire.Reserve
+_AboutAnAttempt = _Ask | wire.Feed | wire.Credit | wire.Abort | wire.Acquit
 Order = tuple[Slot, wire.Submit | wire.Feed | wire.Credit | wire.Abort]
 Outcomes = Mapping[str, wire.Outcome]
 _Note = Pinned | Progress | wire.Missing
@@ -261,7 +264,9 @@ class Admission:
             return
         slot = peer.slots.get(message.attempt)
         if slot is None:
-            if isinstance(message, wire.Submit):
+            if peer.reserved and message.attempt in peer.reserved:
+                del self._strikes[peer.reserved.pop(message.attempt)]
+            if isinstance(message, _Ask):
                 self._admit(peer, message)
             elif isinstance(message, wire.Abort) and message.attempt in peer.pins:
                 self._orders.append((peer.pins.pop(message.attempt), message))
@@ -271,7 +276,7 @@ class Admission:
             self._leave_if_idle()
         elif isinstance(message, wire.Acquit):
             self._strikes.pop(slot, None)
-        elif not isinstance(message, wire.Submit):
+        elif not isinstance(message, _Ask):
             self._orders.append((slot, message))
 
     def _learn(self, settings: Settings) -> None:
@@ -286,18 +291,23 @@ class Admission:
         for peer in self.peers.values():
             self._send(peer, standing)
 
-    def _admit(self, peer: Peer, submit: wire.Submit) -> None:
-        fits = not submit.strikes or wire.may_share_a_replica(
-            submit.strikes, max(self._strikes.values(), default=0)
+    def _admit(self, peer: Peer, ask: _Ask) -> None:
+        fits = not ask.strikes or wire.may_share_a_replica(
+            ask.strikes, max(self._strikes.values(), default=0)
         )
         if self.phase != "up" or self.standing.is_held or self.load >= self._welcome.capacity or not fits:
-            self._send(peer, wire.Returned(submit.attempt))
+            self._send(peer, wire.Returned(ask.attempt))
             return
-        self.load += 1
-        slot = peer.slots[submit.attempt] = Slot(peer, submit.attempt)
-        if submit.strikes:
-            self._strikes[slot] = submit.strikes
-        self._orders.append((slot, submit))
+        slot = Slot(peer, ask.attempt)
+        if ask.strikes:
+            self._strikes[slot] = ask.strikes
+        if isinstance(ask, wire.Reserve):
+            peer.reserved[ask.attempt] = slot
+            self._send(peer, wire.Reserved(ask.attempt))
+        else:
+            self.load += 1
+            peer.slots[ask.attempt] = slot
+            self._orders.append((slot, ask))
 
     def _abort(self, slot: Slot, now: float) -> None:
         slot.aborted = True
@@ -328,6 +338,8 @@ class Admission:
     def _part(self, peer: Peer, reason: str, now: float) -> None:
         for slot in list(peer.slots.values()):
             self._abort(slot, now)
+        for slot in peer.reserved.values():
+            del self._strikes[slot]
         self._orders += [(slot, wire.Abort(attempt)) for attempt, slot in peer.pins.items()]
         del self.peers[peer.name]
         self._send(peer, wire.Goodbye(reason))

@@ -119,6 +119,13 @@ class Call(_Message, frozen=True, tag=8):
     timeout_s: float
 
 
+class Reserve(_Message, frozen=True, tag=9):
+    """Comes before the Submit of an attempt on trial. Reserved or Returned answers it."""
+
+    attempt: int
+    strikes: int
+
+
 class Welcome(_Message, frozen=True, tag=10):
     capacity: int
     recovery: Recovery
@@ -234,6 +241,12 @@ class Missing(_Message, frozen=True, tag=21):
     reason: str
 
 
-AttemptNews = Output | Done | Failed | Returned | Missing
-ToReplica = Hello | Submit | Feed | Credit | Abort | Ping | Acquit | Settle | Call
+class Reserved(_Message, frozen=True, tag=22):
+    """The replica has no other attempt with strikes, and takes none until this one is over."""
+
+    attempt: int
+
+
+AttemptNews = Output | Done | Failed | Returned | Missing | Reserved
+ToReplica = Hello | Submit | Feed | Credit | Abort | Ping | Acquit | Settle | Call | Reserve
 ToHead = AttemptNews | Welcome | Mismatch | Draining | Goodbye | Pong | Result | Standing

@@ -3,7 +3,7 @@
 A lost replica gives a strike to every run on it, since any of them may have been the cause. A run
 loses its strikes by getting further than it ever had, and then doing no harm for a moment. With two
 it is on trial: no other run with strikes shares its replica, from this head or another, so a third
-loss is its own doing.
+loss is its own doing. Two heads could pick one replica at once, so a trial reserves it first.
 """
 
 from omni_head.core.member import Member

@@ -57,6 +57,8 @@ class Attempt(msgspec.Struct, eq=False):
     active_at: float
     fed: dict[str, int]
     """For each input that has not ended, how many of its chunks were sent."""
+    is_reserving: bool = False
+    """It is on trial, and is not submitted until its replica has kept other suspects away."""
     owed: int = 0
     """Weight received, for which no credit has been given yet."""
     further_since: float | None = None

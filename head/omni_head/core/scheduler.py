@@ -13,7 +13,7 @@ from omni_head.core.fleet import Action, Fleet
 from omni_head.core.member import Member
 from omni_head.core.pool import StagePool
 from omni_head.core.request import CALLER, Attempt, Delivery, Job, Phase, Request, Run, StreamedPrompt
-from omni_head.core.submitting import submit_for
+from omni_head.core.submitting import asked_of, submit_for
 from omni_loadbalancer.policies import DEFAULT_POLICY, find_policy
 from omni_pipeline import Chunk, Progress
 from omni_pipeline.errors import Aborted, InvalidRequest, OmniError, Overloaded, StageFailed, TimedOut
@@ -194,7 +194,7 @@ class Scheduler:
     def _start(self, run: Run, member: Member, now: float) -> None:
         assert member.welcome is not None
         request, inputs, welcome = run.request, run.step.inputs, member.welcome
-        asked = request.job.params[run.name].given_names() if run.name in request.job.params else ()
+        asked = asked_of(run)
         if error := checks.unhonoured_parameter(run, asked):
             run.phase = Phase.PENDING
             self._end(request, error)
@@ -214,12 +214,20 @@ class Scheduler:
         if member.breaker.is_tripped:
             member.breaker.probed(now)
         run.pool.load_changed(member)
-        self.fleet.send(member, submit_for(run, attempt, asked))
-        for source in inputs:
-            self._feed(attempt, request.source(source), now)
+        if run.strikes >= wire.STRIKES_FOR_TRIAL:
+            attempt.is_reserving = True
+            self.fleet.send(member, wire.Reserve(attempt.id, run.strikes))
+        else:
+            self._send_submit(run, attempt, asked, now)
+
+    def _send_submit(self, run: Run, attempt: Attempt, asked: tuple[str, ...], now: float) -> None:
+        attempt.is_reserving = False
+        self.fleet.send(attempt.member, submit_for(run, attempt, asked))
+        for source in run.step.inputs:
+            self._feed(attempt, run.request.source(source), now)
 
     def _feed(self, attempt: Attempt, source: Run | StreamedPrompt, now: float) -> None:
-        if (start := attempt.fed.get(source.name)) is None:
+        if attempt.is_reserving or (start := attempt.fed.get(source.name)) is None:
             return
         end, last = len(source.log), source.phase is Phase.DONE
         if source.lost and (end := payloads.readable_until(source, start)) < len(source.log):
@@ -261,6 +269,8 @@ class Scheduler:
             self._fail(run, run.attempt, news, now)
         elif isinstance(news, wire.Missing):
             self._feed_again(run, run.attempt, news, now)
+        elif isinstance(news, wire.Reserved):
+            self._send_submit(run, run.attempt, asked_of(run), now)
         else:
             self._rerun(run, self._detach(run), f"replica {member.id} has left", now)
 
@@ -366,7 +376,7 @@ class Scheduler:
                 self.fleet.ping(other, now)
         for run in list(member.runs.values()):
             attempt, cause = self._detach(run), f"replica {member.id}: {member.reason}"
-            if recovery.strike(run, now):
+            if attempt.is_reserving or recovery.strike(run, now):
                 self._rerun(run, attempt, cause, now)
                 run.pool.failovers += not run.request.has_ended
             else:

@@ -5,6 +5,12 @@ from omni_head.core.request import Attempt, Run
 from omni_wire.messages import Submit
 
 
+def asked_of(run: Run) -> tuple[str, ...]:
+    """The parameters that the caller set for this stage."""
+    given = run.request.job.params.get(run.name)
+    return () if given is None else given.given_names()
+
+
 def submit_for(run: Run, attempt: Attempt, asked: tuple[str, ...]) -> Submit:
     request, step = run.request, run.step
     job = request.job
