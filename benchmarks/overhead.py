@@ -7,7 +7,7 @@ from typing import NamedTuple
 import click
 import uvloop
 
-from benchmarks.load import run_load
+from benchmarks.load import Word, counted, run_load
 from benchmarks.servers import free_port, running, synthetic_fleet
 from omni_head.cli.table import print_table
 
@@ -18,6 +18,12 @@ class Case(NamedTuple):
     clients: int
     tokens: int
     stream: bool
+
+    def measure(self, port: int, seconds: float, word: Word = counted) -> float:
+        load = run_load(
+            port, clients=self.clients, tokens=self.tokens, stream=self.stream, seconds=seconds, word=word
+        )
+        return float(getattr(uvloop.run(load), self.figure))
 
 
 CASES = (
@@ -43,8 +49,8 @@ def main(rounds: int, seconds: float) -> None:
         rows = []
         for case in CASES:
             for port in (ours, sketch):
-                _measure(port, case, 0.5)
-            pairs = [(_measure(ours, case, seconds), _measure(sketch, case, seconds)) for _ in range(rounds)]
+                case.measure(port, 0.5)
+            pairs = [(case.measure(ours, seconds), case.measure(sketch, seconds)) for _ in range(rounds)]
             ratios = sorted(our / their for our, their in pairs)
             medians = [statistics.median(column) for column in zip(*pairs, strict=True)]
             figures = [f"{median:,.0f}" if median > 100 else f"{median:.2f}" for median in medians]
@@ -55,11 +61,6 @@ def main(rounds: int, seconds: float) -> None:
         click.echo(
             f"\nhead afterwards: {head.memory_info().rss / 1e6:.0f} MB, {idle:.1f}% of a core when idle"
         )
-
-
-def _measure(port: int, case: Case, seconds: float) -> float:
-    load = run_load(port, clients=case.clients, tokens=case.tokens, stream=case.stream, seconds=seconds)
-    return float(getattr(uvloop.run(load), case.figure))
 
 
 if __name__ == "__main__":

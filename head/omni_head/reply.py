@@ -41,7 +41,7 @@ class Reply:
         while not (deliveries := self.take()):
             if self.is_whole():
                 raise StopAsyncIteration
-            await self.news()
+            await self._head.news_of(self.requests)
         return deliveries
 
     @property

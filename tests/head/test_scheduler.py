@@ -99,6 +99,21 @@ def test_the_wait_for_a_replica_is_longer_while_one_starts(statuses, limit_s):
     assert isinstance(request.error, Unavailable)
 
 
+def test_a_crash_before_a_trial_has_its_replica_to_itself_is_no_strike():
+    script = Script("a", "b", "c", "d")
+    request = script.ask()
+    alive = {"a", "b", "c", "d"}
+    for _ in range(3):
+        alive.remove(lost := where(request))
+        script.now += 0.01
+        script.scheduler.link_lost(lost, "it crashed", script.now)
+        for replica in alive:
+            script.say(replica, wire.Pong(script.now))
+    assert (len(script.submits), request.has_ended) == (2, False)
+    script.say(*alive, wire.Reserved(request.runs["synthetic"].attempt.id))
+    assert (script.submits[2][0], script.submits[2][1].strikes) == (*alive, 2)
+
+
 def test_companions_follow_their_parent_even_if_they_have_to_wait():
     script = Script("a", "b", "c", max_concurrency=3)
     parent = script.ask()

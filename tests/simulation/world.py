@@ -186,7 +186,10 @@ class World:
                 return "settings do not agree"
             if any(pool.queue for pool in scheduler.pools.values()):
                 return "a queue is not empty"
-        if any(r.work or r.shelf or len(r.admission.peers) != len(self.heads) for r in replicas.values()):
+        if any(
+            r.work or r.shelf or r.admission._strikes or len(r.admission.peers) != len(self.heads)
+            for r in replicas.values()
+        ):
             return "a replica still holds something"
         if set(self.store.records) != set(replicas) or any(c.registry.writes() for c in self.coordinators):
             return "the store is wrong"
