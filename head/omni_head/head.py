@@ -13,7 +13,7 @@ from omni_head.core.fleet import Dial, Knock, Send
 from omni_head.core.request import Delivery, Job, Request
 from omni_head.core.scheduler import Scheduler
 from omni_head.core.tally import Tally
-from omni_head.reply import Reply
+from omni_head.reply import Relay, Reply
 from omni_pipeline.errors import NotFound, OmniError, Unavailable
 from omni_pipeline.settings import Settings
 from omni_pipeline.spec import Pipeline
@@ -33,7 +33,7 @@ class Head:
         self._context = new_context()
         self._links: dict[str, Dialer] = {}
         self._knocks: dict[str, asyncio.Task[None]] = {}
-        self._waiters: dict[Request, asyncio.Future[None]] = {}
+        self._waiters: dict[Request, tuple[asyncio.Future[None], Relay | None]] = {}
         self._published: dict[str, Settings] = {name: {} for name in self.scheduler.pools}
         self._publishing: asyncio.Task[bool] | None = None
         self._flush_is_due = False
@@ -67,10 +67,11 @@ class Head:
             self._flush_soon()
         return self.scheduler.take(request, self._loop.time())
 
-    def news_of(self, requests: list[Request]) -> asyncio.Future[None]:
+    def news_of(self, requests: list[Request], relay: Relay | None = None) -> asyncio.Future[None]:
+        """Output that `relay` has dealt with is no news."""
         waiter = self._loop.create_future()
         for request in requests:
-            self._waiters[request] = waiter
+            self._waiters[request] = waiter, relay
         return waiter
 
     def release(self, request: Request) -> None:
@@ -184,8 +185,13 @@ class Head:
             elif link := self._links.pop(action.replica_id, None):
                 link.close()
         for request in self.scheduler.take_woken():
-            if (waiter := self._waiters.pop(request, None)) and not waiter.done():
-                waiter.set_result(None)
+            waiter, relay = self._waiters.get(request, (None, None))
+            if waiter and not waiter.done():
+                try:
+                    if request.has_ended or not (relay and relay(request)):
+                        waiter.set_result(None)
+                except Exception as error:
+                    waiter.set_exception(error)
         for met, condition in self._conditions.items():
             if not met.done() and (self._has_stopped or condition()):
                 met.set_result(None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from operator import attrgetter
 from typing import TYPE_CHECKING, Self
 
@@ -13,6 +13,8 @@ from omni_pipeline.spec import Modality
 if TYPE_CHECKING:
     from omni_head.head import Head
 
+Relay = Callable[[Request], bool]
+"""Passes a request's new output on while its reader's task sleeps. False wakes the task instead."""
 _HAS_ENDED = attrgetter("has_ended")
 
 
@@ -24,12 +26,14 @@ class Reply:
 
     def __init__(self, head: Head, requests: list[Request]) -> None:
         self.requests = requests
+        self.relay: Relay | None = None
         self._head = head
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.relay = None  # It may point back here.
         for request in self.requests:
             self._head.release(request)
 
@@ -41,7 +45,7 @@ class Reply:
         while not (deliveries := self.take()):
             if self.is_whole():
                 raise StopAsyncIteration
-            await self._head.news_of(self.requests)
+            await self._head.news_of(self.requests, self.relay)
         return deliveries
 
     @property

@@ -3,12 +3,14 @@
 import math
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgspec
 import numpy as np
 
 _ARRAY = 1
+_Place = Callable[[Any, "Layout"], Any]
 
 
 class Layout(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -53,21 +55,23 @@ def as_numpy(layout: Layout, content: np.ndarray) -> np.ndarray:
     return content.view(layout.dtype).reshape(layout.shape)
 
 
-def pack_item(item: Any, place: Callable[[Any, Layout], Any] | None = None) -> bytes:
+def _encode_other(value: Any, place: _Place | None = None) -> object:
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, str):  # A subclass of it.
+        return str.__str__(value)
+    if (layout := Layout.of(value)) is None:
+        kind = f" with dtype {value.dtype}" if hasattr(value, "dtype") else ""
+        raise TypeError(f"a value of type {type(value).__name__}{kind} cannot be sent")
+    content = place(value, layout) if place else host_bytes(value).data
+    return msgspec.msgpack.Ext(_ARRAY, msgspec.msgpack.encode((layout, content)))
+
+
+def pack_item(item: Any, place: _Place | None = None) -> bytes:
     """Where an array's content is not to be included, `place` returns what stands for it."""
-
-    def encode_other(value: Any) -> object:
-        if isinstance(value, np.generic):
-            return value.item()
-        if isinstance(value, str):  # A subclass of it.
-            return str.__str__(value)
-        if (layout := Layout.of(value)) is None:
-            kind = f" with dtype {value.dtype}" if hasattr(value, "dtype") else ""
-            raise TypeError(f"a value of type {type(value).__name__}{kind} cannot be sent")
-        content = place(value, layout) if place else host_bytes(value).data
-        return msgspec.msgpack.Ext(_ARRAY, msgspec.msgpack.encode((layout, content)))
-
-    return msgspec.msgpack.encode(item, enc_hook=encode_other)
+    return msgspec.msgpack.encode(
+        item, enc_hook=partial(_encode_other, place=place) if place else _encode_other
+    )
 
 
 def unpack_item(data: bytes, build: Callable[[Layout, Any], Any] = as_numpy) -> Any:

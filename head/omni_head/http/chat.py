@@ -6,6 +6,7 @@ from typing import Any
 
 from aiohttp import web
 
+from omni_head.core.request import Run
 from omni_head.http import codecs
 from omni_head.http.bodies import ChatBody, Parser
 from omni_head.http.envelope import Envelope, Json, TextEvents
@@ -31,7 +32,9 @@ async def chat(exchange: Exchange) -> web.StreamResponse:
     with exchange.head.submit(*jobs, as_companions=True) as reply:
         if body.stream:
             envelope = Envelope(exchange, "chatcmpl", "chat.completion.chunk", body.model, body.n)
-            return await exchange.send_events(reply, _events(reply, envelope, voices, body.wants_usage))
+            stream = _Stream(reply, envelope)
+            events = stream.events(voices, body.wants_usage)
+            return await exchange.send_events(reply, events, None if voices else stream.render_text)
         outputs = await reply.whole()
         answers = [_whole(output.get("text")) for output in outputs]
         for answer, output, voice in zip(answers, outputs, voices, strict=False):
@@ -61,27 +64,35 @@ class _Speech:
         return piece
 
 
-async def _events(
-    reply: Reply, envelope: Envelope, voices: list[_Speech], with_usage: bool
-) -> AsyncGenerator[bytes, None]:
-    indices = range(len(reply.requests))
-    texts = [TextEvents(envelope.event(index, {"delta": {"content": ""}})) for index in indices]
-    opening = b"".join([envelope.event(i, {"delta": {"role": "assistant", "content": ""}}) for i in indices])
-    async for deliveries in reply:
-        for run, chunks in deliveries:
-            index = run.request.job.index
-            if run.step.output == "audio":
-                spoken = Chunk.join(chunks)
-                delta = {"audio": await voices[index].piece(spoken.audio, spoken.text, last=False)}
-                yield opening + envelope.event(index, {"delta": delta})
-            elif any(chunk.logprobs or chunk.tool_calls or chunk.reasoning for chunk in chunks):
-                yield opening + b"".join([envelope.event(index, _delta(chunk)) for chunk in chunks])
-            else:
-                yield opening + texts[index].of(chunks)
-            opening = b""
-    for index, voice in enumerate(voices):
-        opening += envelope.event(index, {"delta": {"audio": await voice.piece(None, "", last=True)}})
-    yield opening + envelope.last_events({"delta": {}}, reply.requests, with_usage)
+class _Stream:
+    def __init__(self, reply: Reply, envelope: Envelope) -> None:
+        self._reply, self._envelope = reply, envelope
+        indices = range(len(reply.requests))
+        self._texts = [TextEvents(envelope.event(index, {"delta": {"content": ""}})) for index in indices]
+
+    async def events(self, voices: list[_Speech], with_usage: bool) -> AsyncGenerator[bytes, None]:
+        reply, envelope = self._reply, self._envelope
+        role = {"delta": {"role": "assistant", "content": ""}}
+        opening = b"".join([envelope.event(index, role) for index in range(len(reply.requests))])
+        async for deliveries in reply:
+            for run, chunks in deliveries:
+                if run.step.output == "audio":
+                    index, spoken = run.request.job.index, Chunk.join(chunks)
+                    delta = {"audio": await voices[index].piece(spoken.audio, spoken.text, last=False)}
+                    yield opening + envelope.event(index, {"delta": delta})
+                else:
+                    yield opening + self.render_text(run, chunks)
+                opening = b""
+        for index, voice in enumerate(voices):
+            opening += envelope.event(index, {"delta": {"audio": await voice.piece(None, "", last=True)}})
+        yield opening + envelope.last_events({"delta": {}}, reply.requests, with_usage)
+
+    def render_text(self, run: Run, chunks: list[Chunk]) -> bytes:
+        index = run.request.job.index
+        for chunk in chunks:
+            if chunk.logprobs or chunk.tool_calls or chunk.reasoning:
+                return b"".join([self._envelope.event(index, _delta(each)) for each in chunks])
+        return self._texts[index].of(chunks)
 
 
 def _whole(chunk: Chunk | None) -> Json:

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from aiohttp import web
 
-from omni_head.core.request import Job
+from omni_head.core.request import Job, Run
 from omni_head.http.bodies import MAX_PROMPTS, CompletionBody, Parser, read_prompts
 from omni_head.http.envelope import Envelope, Json, TextEvents
 from omni_head.http.exchange import Exchange, json_response
@@ -29,24 +29,33 @@ async def complete(exchange: Exchange) -> web.StreamResponse:
     envelope = Envelope(exchange, "cmpl", "text_completion", body.model, body.n)
     with exchange.head.submit(*jobs, as_companions=len(prompts) == 1) as reply:
         if body.stream:
-            return await exchange.send_events(reply, _events(reply, envelope, body.wants_usage))
+            stream = _Stream(reply, envelope)
+            return await exchange.send_events(reply, stream.events(body.wants_usage), stream.render)
         answers = [_choice(output["text"], 0) for output in await reply.whole()]
         return json_response(envelope.whole(answers, reply.requests))
 
 
-async def _events(reply: Reply, envelope: Envelope, with_usage: bool) -> AsyncGenerator[bytes, None]:
-    texts = [TextEvents(envelope.event(index, {"text": ""})) for index in range(len(reply.requests))]
-    offsets = [0] * len(texts)
-    async for deliveries in reply:
-        for run, chunks in deliveries:
-            index = run.request.job.index
-            if run.params.logprobs is None:
-                yield texts[index].of(chunks)
-                continue
-            for chunk in chunks:
-                yield envelope.event(index, _choice(chunk, offsets[index]))
-                offsets[index] += sum(len(token.text) for token in chunk.logprobs)
-    yield envelope.last_events({"text": ""}, reply.requests, with_usage)
+class _Stream:
+    def __init__(self, reply: Reply, envelope: Envelope) -> None:
+        self._reply, self._envelope = reply, envelope
+        self._texts = [TextEvents(envelope.event(i, {"text": ""})) for i in range(len(reply.requests))]
+        self._offsets = [0] * len(self._texts)
+
+    async def events(self, with_usage: bool) -> AsyncGenerator[bytes, None]:
+        async for deliveries in self._reply:
+            for run, chunks in deliveries:
+                yield self.render(run, chunks)
+        yield self._envelope.last_events({"text": ""}, self._reply.requests, with_usage)
+
+    def render(self, run: Run, chunks: list[Chunk]) -> bytes:
+        index = run.request.job.index
+        if run.params.logprobs is None:
+            return self._texts[index].of(chunks)
+        events = []
+        for chunk in chunks:
+            events.append(self._envelope.event(index, _choice(chunk, self._offsets[index])))
+            self._offsets[index] += sum(len(token.text) for token in chunk.logprobs)
+        return b"".join(events)
 
 
 def _choice(chunk: Chunk, offset: int) -> Json:

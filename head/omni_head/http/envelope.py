@@ -49,6 +49,8 @@ class TextEvents:
         self._between = self._after + self._before
 
     def of(self, chunks: list[Chunk]) -> bytes:
+        if len(chunks) == 1 and (text := chunks[0].text):
+            return self._before + _encode(text) + self._after
         texts = [_encode(chunk.text) for chunk in chunks if chunk.text]
         return b"".join((self._before, self._between.join(texts), self._after)) if texts else b""
 

@@ -5,6 +5,7 @@ import logging
 import random
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -12,13 +13,13 @@ from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
 from omni_head.control.controller import known_loras, pools_of
-from omni_head.core.request import Job
+from omni_head.core.request import Job, Request, Run
 from omni_head.http.bodies import Body
 from omni_head.http.errors import describe
 from omni_head.http.siblings import Siblings
 from omni_head.planning import Planner, StageParams
 from omni_head.reply import Reply
-from omni_pipeline import InvalidRequest, Prompt
+from omni_pipeline import Chunk, InvalidRequest, Prompt
 from omni_pipeline.errors import NotFound, unknown
 from omni_pipeline.route import Route
 
@@ -27,6 +28,8 @@ log = logging.getLogger(__name__)
 _MAX_LABEL_CHARS = 256
 _LAST_WRITE_S = 10
 _TRACE_HEADERS = ("traceparent", "tracestate")
+
+Render = Callable[[Run, list[Chunk]], bytes]
 
 
 class Exchange:
@@ -105,8 +108,12 @@ class Exchange:
             index,
         )
 
-    async def send_events(self, reply: Reply, events: AsyncGenerator[bytes, None]) -> web.StreamResponse:
-        return await self.send_stream(reply, events, "text/event-stream", lambda e: event(describe(e)[1]))
+    async def send_events(
+        self, reply: Reply, events: AsyncGenerator[bytes, None], render: Render | None = None
+    ) -> web.StreamResponse:
+        return await self.send_stream(
+            reply, events, "text/event-stream", lambda error: event(describe(error)[1]), render
+        )
 
     async def send_stream(
         self,
@@ -114,11 +121,14 @@ class Exchange:
         pieces: AsyncGenerator[bytes, None],
         content_type: str,
         on_error: Callable[[Exception], bytes] | None = None,
+        render: Render | None = None,
     ) -> web.StreamResponse:
         """The headers wait for the first piece, so that an earlier error gets its own status.
 
         A later error is the last piece. Where the format has no room for one, the connection is
         broken, so that the client cannot take the stream for whole.
+
+        With `render`, `pieces` sees only the first and last output, and what comes while the client lags.
         """
         headers = {"Content-Type": content_type, "Cache-Control": "no-cache", "x-request-id": self.request_id}
         response = web.StreamResponse(headers=headers)
@@ -127,6 +137,8 @@ class Exchange:
             try:
                 async with asyncio.timeout_at(reply.requests[0].deadline + _LAST_WRITE_S):
                     await response.prepare(self.http)
+                    if render and "Transfer-Encoding" in response.headers and self.http.transport:
+                        reply.relay = partial(self._relay, self.http.transport, render)
                     try:
                         while piece is not None:
                             unsent += piece
@@ -145,6 +157,15 @@ class Exchange:
                 if self.http.transport:
                     self.http.transport.abort()
         return response
+
+    def _relay(self, transport: asyncio.Transport, render: Render, request: Request) -> bool:
+        """Waking a task for each token would cost more than all the rest of that token's way through."""
+        if transport.is_closing() or transport.get_write_buffer_size():
+            return False
+        for run, chunks in self.head.take(request):
+            if data := render(run, chunks):
+                transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        return True
 
 
 def json_response(content: Any, status: int = 200) -> web.Response:
