@@ -1,6 +1,7 @@
 """What a request will cost a stage, how its prompt begins, and how fast each replica is."""
 
 import math
+from statistics import geometric_mean
 
 from omni_pipeline import Prompt, SamplingParams
 from omni_pipeline.spec import StageSpec
@@ -10,6 +11,7 @@ _PROMPT_CHARS_PER_TOKEN_MADE = 200
 _BLOCK_CHARS, _BLOCK_TOKENS, _MAX_BLOCKS = 256, 64, 256
 _SAMPLE_S = 0.25
 _WEIGHT = 0.2
+_REPLICAS_COMPARED = 8
 
 
 def cost_of(stage: StageSpec, prompt: Prompt, params: SamplingParams, input_chars: int) -> float:
@@ -37,17 +39,22 @@ def prefix_of(prompt: Prompt, lora: str | None) -> list[int]:
     return hashes
 
 
+Rates = dict[int, dict["Meter", float]]
+"""At each level of load, the last rate of the few replicas that were there most recently."""
+
+
 class Meter:
-    """One replica's speed.
+    """One replica's speed, beside the others of its pool, whose meters share `rates`.
 
     A batching engine gets through more when it is given more, which must not be taken for speed, or the
-    busiest replica would be given everything. So a replica is compared with what its pool usually
-    does with as many requests at once. `usual` holds that, and a pool's meters share it.
+    busiest replica would be given everything. So a replica is compared only with what the others did with
+    as many requests at once.
     """
 
-    def __init__(self, usual: dict[int, float]) -> None:
+    def __init__(self, rates: Rates) -> None:
         self.speed = 1.0
-        self._usual = usual
+        self._rates = rates
+        self._comparisons = 0
         self._work = self._busy_s = self._request_s = self._since = 0.0
 
     def note(self, now: float, running: int, work: float) -> None:
@@ -57,8 +64,19 @@ class Meter:
             self._request_s += (now - self._since) * running
         self._since, self._work = now, self._work + work
         if work and self._busy_s >= _SAMPLE_S:
-            rate, level = self._work / self._busy_s, round(2 * math.log2(self._request_s / self._busy_s))
-            usual = self._usual.setdefault(level, rate / self.speed)
-            self.speed += _WEIGHT * (min(max(rate / usual, 0.01), 100) - self.speed)
-            self._usual[level] += _WEIGHT / 4 * (rate / self.speed - usual)
+            self._compare(self._work / self._busy_s, round(2 * math.log2(self._request_s / self._busy_s)))
             self._work = self._busy_s = self._request_s = 0.0
+
+    def _compare(self, rate: float, level: int) -> None:
+        others = self._rates.setdefault(level, {})
+        others.pop(self, None)
+        if others:
+            usual = geometric_mean([their_rate / other.speed for other, their_rate in others.items()])
+            # Only ratios are measured. This keeps them about 1, where a new replica starts.
+            drift = geometric_mean([meter.speed for meter in (self, *others)]) ** _WEIGHT
+            self._comparisons += 1
+            seen = min(max(rate / usual / drift, 0.01), 100)
+            self.speed *= (seen / self.speed) ** max(_WEIGHT, 1 / (self._comparisons + 1))
+        if len(others) >= _REPLICAS_COMPARED:
+            del others[next(iter(others))]
+        others[self] = rate

@@ -118,6 +118,15 @@ def test_speed_is_measured_apart_from_load(rate, loads, ratio):
     assert meters["a"].speed / meters["b"].speed == pytest.approx(ratio, rel=0.1)
 
 
+def test_speeds_stay_about_that_of_a_newcomer_through_a_day_of_noise():
+    rates, random = {}, Random(0)
+    meters = [Meter(rates), Meter(rates)]
+    for second in range(1, 86_400, 4):
+        for meter in meters:
+            meter.note(second, 1, random.lognormvariate(0, 0.5))
+    assert all(0.5 < meter.speed < 2 for meter in meters)
+
+
 def test_cost_is_in_each_stages_own_unit():
     listen, think, speak = load_pipeline("voice").stages
     denoise, heard = (

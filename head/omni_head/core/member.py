@@ -73,7 +73,7 @@ class Member:
     dropped_frames: Counter[str] = field(default_factory=Counter)
 
     def __post_init__(self) -> None:
-        self.meter = Meter(self.pool.usual_rates)
+        self.meter = Meter(self.pool.rates)
 
     @property
     def work(self) -> float:

@@ -10,6 +10,7 @@ from omni_head.core.member import Member
 from omni_head.core.request import Run
 from omni_head.core.view import View
 from omni_loadbalancer import LoadBalancer
+from omni_loadbalancer.estimates import Rates
 from omni_pipeline.settings import LORA, SLEEP, Setting, Settings, Wishes, merge
 from omni_pipeline.spec import StageSpec
 
@@ -41,7 +42,7 @@ class StagePool:
         self.failovers = self.evictions = 0
         self.weighs_work = balancer.weighs_work
         self.usual_cost = 0.0
-        self.usual_rates: dict[int, float] = {}
+        self.rates: Rates = {}
         self._balancer = balancer
         self._balancer_has_failed = False
         self._free: list[Member] = []
