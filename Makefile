@@ -61,8 +61,9 @@ lint: install
 proto: install
 	$(call PROTOC,proto)
 
-# Needs etcd, and root for a network namespace in which the peers can reach nothing.
-ISOLATED = HF_HUB_OFFLINE=1 unshare --net sh -c 'ip link set lo up && exec "$$@"' sh $(BIN)/python -m
+# Needs etcd, and root for namespaces in which the peers can reach no host, and outlive nothing.
+ISOLATED = HF_HUB_OFFLINE=1 unshare --net --pid --mount-proc --kill-child \
+	sh -c 'ip link set lo up && "$$@"; exit' sh $(BIN)/python -m
 bench: .venv-dynamo/installed
 	$(ISOLATED) benchmarks.compare --plot docs/peers.svg
 	$(ISOLATED) benchmarks.payloads cpu --mib 0

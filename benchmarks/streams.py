@@ -2,7 +2,7 @@
 
 import asyncio
 import statistics
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import click
 import psutil
@@ -13,6 +13,7 @@ from omni_head.cli.options import run_loop
 from omni_head.cli.table import print_table
 
 TOKENS_PER_S = 12_800
+COUNTS = (256, 2560, 5000)
 _RAMP_S, _WINDOW_S = 2, 4
 
 
@@ -42,15 +43,19 @@ async def _steady(port: int, head: psutil.Process, count: int) -> tuple[float, f
 
 
 @click.command()
-@click.option("--rounds", default=3, show_default=True)
+@click.option("--rounds", default=5, show_default=True)
 def main(rounds: int) -> None:
     """Prints medians. The more streams there are, the slower each is, so that the total stays the same."""
+    with ExitStack() as stack:
+        fleets = []
+        for count in COUNTS:
+            stage = {"max_concurrency": count, "engine_args": {"token_ms": count / TOKENS_PER_S * 1e3}}
+            head = stack.enter_context(synthetic_fleet(port := free_port(), **stage))
+            fleets.append((port, head, count))
+        idle = head.memory_info().rss
+        turns = [[run_loop(_steady(*fleet)) for fleet in fleets] for _ in range(rounds)]
     rows = []
-    for count in (256, 2560, 5000):
-        stage = {"max_concurrency": count, "engine_args": {"token_ms": count / TOKENS_PER_S * 1e3}}
-        with synthetic_fleet(port := free_port(), **stage) as head:
-            idle = head.memory_info().rss
-            runs = [run_loop(_steady(port, head, count)) for _ in range(rounds)]
+    for count, runs in zip(COUNTS, zip(*turns, strict=True), strict=True):
         held, own, whole = map(statistics.median, zip(*runs, strict=True))
         rows.append((f"{count:,}", f"{(held - idle) / count / 1e3:.0f}", f"{own:.0f}", f"{whole:.0f}"))
     print_table(("streams", "head KB each", "head µs/token", "with the replicas"), rows)

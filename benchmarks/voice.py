@@ -24,8 +24,10 @@ from omni_replica.engines.transformers import Transformers
 from omni_replica.engines.whisper import Whisper
 
 QUESTION = files("omni_pipeline").joinpath("bundled/question.wav").read_bytes()
-INSTRUCTION = "Answer in five sentences. {}"
-_GREEDY: dict[str, Any] = {"max_tokens": 128, "temperature": 0}
+INSTRUCTION = "{} Explain it to a child in simple words."
+"""The model cannot count, but to this it gives five sentences."""
+_SHORT, _WHOLE = 24, 128
+"""Tokens at most. Short turns see the same machine."""
 Timed = tuple[float, str]
 """Seconds, and the answer."""
 
@@ -36,20 +38,20 @@ class Direct:
         self._listen, self._speak = Whisper(listen), Piper(speak)
         self._think = Transformers(think, instruction=INSTRUCTION)
 
-    async def _words(self, question: str) -> AsyncIterator[str]:
+    async def _words(self, question: str, tokens: int) -> AsyncIterator[str]:
         prompt = Prompt(messages=(Message("user", question),))
-        async for chunk in self._think.run(Request(prompt, SamplingParams(**_GREEDY))):
+        async for chunk in self._think.run(Request(prompt, SamplingParams(max_tokens=tokens, temperature=0))):
             yield chunk.text
 
     async def token_time(self) -> Timed:
-        return await _between(self._words("Why is the sky blue?"))
+        return await _between(self._words("Why is the sky blue?", _SHORT))
 
     async def first_audio(self) -> Timed:
         """It too speaks only the first sentence before its time is taken."""
         began = time.perf_counter()
         (question,) = self._listen.run_batch([Request(Prompt(audio=decode(QUESTION, 16_000, param="")))])
-        answer = "".join([word async for word in self._words(str(question))])
-        next(self._speak.run(Request(Prompt(text=answer))))
+        answer = "".join([word async for word in self._words(str(question), _WHOLE)])
+        await asyncio.to_thread(next, self._speak.run(Request(Prompt(text=answer))))
         return time.perf_counter() - began, answer
 
 
@@ -57,12 +59,13 @@ class Served:
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self._session = session
 
-    async def _deltas(self, content: Any, *modalities: str) -> AsyncIterator[dict[str, Any]]:
+    async def _deltas(self, content: Any, tokens: int, *modalities: str) -> AsyncIterator[dict[str, Any]]:
         body = {
             "model": "voice",
             "messages": [{"role": "user", "content": content}],
             "stream": True,
-            **_GREEDY,
+            "max_tokens": tokens,
+            "temperature": 0,
         }
         if modalities:
             body |= {"modalities": modalities, "audio": {"voice": "alloy", "format": "pcm16"}}
@@ -73,14 +76,14 @@ class Served:
 
     async def token_time(self) -> Timed:
         return await _between(
-            delta.get("content") or "" async for delta in self._deltas("Why is the sky blue?")
+            delta.get("content") or "" async for delta in self._deltas("Why is the sky blue?", _SHORT)
         )
 
     async def first_audio(self) -> Timed:
         sound = {"data": base64.b64encode(QUESTION).decode(), "format": "wav"}
         began, deltas = (
             time.perf_counter(),
-            self._deltas([{"type": "input_audio", "input_audio": sound}], "text", "audio"),
+            self._deltas([{"type": "input_audio", "input_audio": sound}], _WHOLE, "text", "audio"),
         )
         timed = [(time.perf_counter() - began, delta) async for delta in deltas]
         first = next(seconds for seconds, delta in timed if delta.get("audio", {}).get("data"))
@@ -111,12 +114,12 @@ async def _measure(port: int, rounds: int) -> list[tuple[str, ...]]:
         served = Served(session)
         return [
             await _row("ms a token", rounds, served.token_time, direct.token_time),
-            await _row("ms to the first audio", rounds // 3, served.first_audio, direct.first_audio),
+            await _row("ms to the first audio", max(rounds // 6, 1), served.first_audio, direct.first_audio),
         ]
 
 
 @click.command()
-@click.option("--rounds", default=15, show_default=True)
+@click.option("--rounds", default=30, show_default=True)
 def main(rounds: int) -> None:
     """Prints medians. The two take turns, and must give the same answer."""
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # As local replicas have it.
