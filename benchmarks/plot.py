@@ -9,7 +9,7 @@ def draw(systems: Sequence[str], panels: Mapping[str, Sequence[float]], path: Pa
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    figure = Figure((9, 3.8), layout="constrained")
+    figure = Figure((10.5, 3.8), layout="constrained")
     colours = ["#1f6feb"] + ["#afb8c1"] * (len(systems) - 1)
     for index, (title, values) in enumerate(panels.items()):
         axes = figure.add_subplot((len(panels) + 1) // 2, 2, index + 1, xticks=[], frame_on=False)
