@@ -64,7 +64,7 @@ def main() -> None:
 
 
 @main.command()
-@click.option("--rounds", default=3, show_default=True)
+@click.option("--rounds", default=5, show_default=True)
 def burst(rounds: int) -> None:
     """Each policy has a head of its own, on the same replicas, and first sees 5 s of ordinary traffic."""
     draws = random.Random(0)
