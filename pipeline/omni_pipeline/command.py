@@ -21,6 +21,8 @@ SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
 
 # gRPC's C core otherwise logs each lost connection, which the clients here report in plain words.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+# Or it starts its threads again in a forked child, such as a data loader's worker, and may abort that child.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 
 def option(flag: str, *names: str, **settings: Any) -> Callable[[Command], Command]:

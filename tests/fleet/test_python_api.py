@@ -137,6 +137,7 @@ async def test_it_works_inside_an_event_loop_and_after_an_error_or_an_abandoned_
 
 
 async def test_another_thread_can_abort(omni, head):
+    await head.idle()  # Or the load below may be an earlier test's.
     running = asyncio.create_task(
         asyncio.to_thread(omni.generate, {"prompt": "x", "request_id": "a"}, tokens(10**6))
     )
@@ -326,14 +327,15 @@ def test_a_forked_process_is_told_that_it_cannot_use_a_head(head):
 import os, sys
 from omni_head import Omni
 with Omni({str(head.pipeline)!r}, coordinator={head.coordinator!r}) as omni:
-    if os.fork() == 0:
-        try:
-            omni.generate("x")
-        except Exception as error:
-            print(error, flush=True)
-        os._exit(0)
-    os.wait()
+    for _ in range(20):
+        if os.fork() == 0:
+            try:
+                omni.generate("x")
+            except Exception as error:
+                print(error, flush=True)
+            os._exit(0)
+        os.wait()
     print(omni.generate("x", output_modalities=["text"], use_tqdm=False)[0].text)
 """
     ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
-    assert ("spawn" in ran.stdout, counting(16) in ran.stdout) == (True, True), ran.stderr
+    assert (ran.stdout.count("spawn"), counting(16) in ran.stdout) == (20, True), ran.stderr
