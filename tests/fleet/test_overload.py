@@ -1,4 +1,5 @@
 import asyncio
+import http.client
 import json
 import os
 import random
@@ -6,6 +7,7 @@ import signal
 import socket
 
 import psutil
+import pytest
 
 from tests.cluster import counting, custom, synthetic, until
 
@@ -14,18 +16,21 @@ def phases(head):
     return [run["phase"] for request in head.requests() for run in request["stages"]]
 
 
-def open_and_do_not_read(head, max_tokens):
+def open_and_do_not_read(head, max_tokens, version=b"1.1"):
     body = json.dumps({"model": "test", "prompt": "x", "max_tokens": max_tokens, "stream": True}).encode()
     connection = socket.socket()
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
     connection.settimeout(60)
     connection.connect(("127.0.0.1", head.port))
-    connection.sendall(b"POST /v1/completions HTTP/1.0\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
+    start = b"POST /v1/completions HTTP/%b\r\nHost: test\r\n" % version
+    connection.sendall(start + b"Content-Length: %d\r\n\r\n%b" % (len(body), body))
     return connection
 
 
 def read_text(connection):
-    *events, last = [line[6:] for line in connection.makefile("rb") if line.startswith(b"data: ")]
+    with http.client.HTTPResponse(connection) as response:
+        response.begin()
+        *events, last = [line[6:] for line in response.read().splitlines() if line]
     assert last.strip() == b"[DONE]"
     return "".join(json.loads(event)["choices"][0]["text"] for event in events)
 
@@ -46,18 +51,19 @@ async def test_the_queue_is_bounded_and_served_by_priority_then_age(cluster):
     assert order == ["urgent", "old", "young"]
 
 
-async def test_a_client_that_does_not_read_slows_only_itself_in_bounded_memory(cluster):
+@pytest.mark.parametrize("version", [b"1.1", b"1.0"])
+async def test_a_client_that_does_not_read_slows_only_itself_in_bounded_memory(cluster, version):
     stages = synthetic("a", max_concurrency=1), synthetic("b", max_concurrency=1)
     head = await cluster.head(cluster.pipeline(*stages), up=2)
     memory = psutil.Process(head.process.pid).memory_info
     before = memory().rss
-    with open_and_do_not_read(head, 10**9):
+    with open_and_do_not_read(head, 10**9, version):
         await until(lambda: phases(head) == ["parked", "parked"])
         assert await head.stream().whole() == counting(16)
         assert memory().rss - before < 50e6
     await head.idle()
 
-    with open_and_do_not_read(head, 150_000) as connection:
+    with open_and_do_not_read(head, 150_000, version) as connection:
         await until(lambda: "parked" in phases(head))
         assert read_text(connection) == counting(150_000)
 
