@@ -4,14 +4,15 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PROTOC = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto --python_out=$(1) \
 	--grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) proto/omni_proto/v1/coordinator.proto
 
-.PHONY: install demo test test-models test-faults test-install test-vllm test-gpu simulate lint proto bench bench-routing bench-gpu pins
+.PHONY: install demo test test-models test-faults test-install test-cluster test-vllm test-gpu simulate lint proto bench bench-routing bench-gpu pins
 
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "omnifleet needs Python 3.11 or newer: make PYTHON=python3.12")'
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(PIP) --editable '.[voice,diffusers,dev]'
+	$(PIP) --editable '.[voice,diffusers,otel,ray,dev]'
+	$(BIN)/python -m compileall -q */omni_*
 	@touch $@
 
 demo: install
@@ -30,6 +31,15 @@ test-faults: install
 # Needs git. Installs the project into new environments.
 test-install: install
 	$(BIN)/pytest -m install tests/fleet tests/diffusion
+
+# Needs etcd, and micromamba to install Helm and Kubernetes' control plane. No container runs.
+test-cluster: install .venv-kube/installed
+	PATH="$(abspath .venv-kube/bin):$$PATH" $(BIN)/pytest tests/kube
+
+.venv-kube/installed:
+	micromamba create --yes --quiet --prefix $(abspath .venv-kube) --channel conda-forge \
+		kubernetes-helm=4.2 kubernetes-server=1.34 kubernetes-client=1.34 docker-compose prometheus
+	@touch $@
 
 test-vllm: .venv-vllm/installed
 	.venv-vllm/bin/pytest -m vllm tests/vllm tests/replica/test_engine_contract.py

@@ -64,6 +64,7 @@ class PipelineSpec(msgspec.Struct, frozen=True, kw_only=True):
     stages: tuple[StageSpec, ...]
     max_requests: PositiveCount = 20_000
     max_held_mib: Annotated[float, Meta(gt=0)] = 2048
+    media_hosts: tuple[str, ...] = ()
     request_timeout_s: Seconds = 3600
     suspect_after_s: Annotated[float, Meta(ge=0.05, le=3600)] = 1
     evict_after_s: Annotated[float, Meta(ge=0.05, le=3600)] = 2.5
