@@ -15,6 +15,7 @@ import psutil
 import uvloop
 
 from benchmarks.servers import fleet, free_port, running
+from omni_coordinator.access import Coordinators
 from omni_coordinator.clients import Registration
 from omni_head.cli.table import print_table
 from omni_loadbalancer.affinity import rendezvous
@@ -40,12 +41,14 @@ class StandIn:
             wire.Welcome(4, "continue", True, (), None),
         )
         self.admission = Admission(name, fingerprint, welcome, drain_grace_s=1, stall_timeout_s=60)
-        self._listener = Listener(_CONTEXT, "127.0.0.1:0", self._receive)
+        self._listener = Listener(_CONTEXT, "127.0.0.1:0", self._receive, None)
         address = f"127.0.0.1:{self._listener.port}"
         record = pb.Replica(
             id=name, pipeline="synthetic", stage="synthetic", address=address, status=pb.STATUS_UP
         )
-        self._registering = asyncio.create_task(Registration(record, lambda: None).run([coordinator]))
+        self._registering = asyncio.create_task(
+            Registration(record, lambda: None).run(Coordinators([coordinator]))
+        )
         self._tick()
 
     def _receive(self, head: bytes, data: bytes) -> None:

@@ -1,6 +1,7 @@
 """Real omnifleet processes for a test, all of which end with it."""
 
 import asyncio
+import collections
 import contextlib
 import inspect
 import itertools
@@ -18,6 +19,7 @@ from pathlib import Path
 import aiohttp
 import psutil
 import yaml
+from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
@@ -25,13 +27,16 @@ STAGES = Path(__file__).parent / "stages.py"
 PATIENCE_S = 60
 
 # Below the range that the kernel gives to outgoing connections, so nothing takes one before it is bound.
-_PORTS = itertools.cycle(range(20_000 + os.getpid() % 10 * 1000, 32_000))
+_PORTS = itertools.cycle(range(20_000, 32_000))
+_CLAIMS = collections.deque(maxlen=256)
 _HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def free_port():
-    for port in itertools.islice(_PORTS, 1000):
+    """Other test processes keep off it too, since this one holds a name for it."""
+    for port in itertools.islice(_PORTS, 12_000):
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            _CLAIMS.append(socket.create_server(f"\0omnifleet-test-port-{port}", family=socket.AF_UNIX))
             return port
     raise OSError("no free port")
 
@@ -88,6 +93,8 @@ class Stream:
     def __init__(self, head, prompt, max_tokens, headers=None, **body):
         self.text, self.status, self.error, self.is_done = "", None, None, False
         body = {"model": head.model, "prompt": prompt, "max_tokens": max_tokens, "stream": True, **body}
+        if head.api_key:
+            headers = {"Authorization": f"Bearer {head.api_key}", **(headers or {})}
         self.task = asyncio.create_task(self._read(f"{head.url}/v1/completions", body, headers))
 
     def __await__(self):
@@ -120,26 +127,38 @@ class Head:
     def __init__(self, process, port, coordinator):
         self.process, self.port, self.coordinator = process, port, coordinator
         self.url = f"http://127.0.0.1:{port}"
-        self.model = None
+        self.model = self.api_key = self.admin_key = None
 
     def client(self):
         import openai  # Here, so that the GPU tests run without it.
 
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=3 * PATIENCE_S)
 
-    def call(self, path, body=None, method=None):
+    def call(self, path, body=None, method=None, headers=None):
         """The status and the JSON, or None and {} while nothing listens."""
         data = json.dumps(body).encode() if isinstance(body, dict) else body
+        if headers is None and (key := self.admin_key if path.startswith("/admin") else self.api_key):
+            headers = {"Authorization": f"Bearer {key}"}
+        request = urllib.request.Request(self.url + path, data, headers or {}, method=method)
         try:
-            with _HTTP.open(
-                urllib.request.Request(self.url + path, data, method=method), timeout=30
-            ) as response:
+            with _HTTP.open(request, timeout=30) as response:
                 return response.status, json.load(response)
         except urllib.error.HTTPError as error:
             return error.code, json.load(error)
         except OSError:
             assert self.process.poll() is None, "the head has exited"
             return None, {}
+
+    def metric(self, name, **labels):
+        """The sum of the samples that have these labels. There must be one."""
+        with _HTTP.open(f"{self.url}/metrics", timeout=30) as response:
+            families = text_string_to_metric_families(response.read().decode())
+        samples = [sample for family in families for sample in family.samples]
+        values = [
+            s.value for s in samples if s.name == f"omnifleet_{name}" and labels.items() <= s.labels.items()
+        ]
+        assert values, f"there is no {name} with {labels}"
+        return sum(values)
 
     def replicas(self, status="up", stage=None):
         listed = self.call("/admin/replicas")[1].get("replicas", [])
@@ -203,6 +222,7 @@ class Cluster:
             flags = (*flags, "--coordinator", coordinator)
         process = self.start("omni-head", "serve", pipeline, "--port", port, *flags, env=env)
         head = Head(process, port, coordinator or f"127.0.0.1:{own}")
+        head.api_key, head.admin_key = ((env or {}).get(f"OMNI_{door}_KEY") for door in ("API", "ADMIN"))
         head.model = (await until(lambda: head.call("/v1/models")[1]))["data"][0]["id"]
         return head if up is None else await head.up(up)
 

@@ -2,6 +2,8 @@
 
 import grpc
 
+from omni_pipeline.security.tls import Tls
+
 KEEPALIVE = [
     ("grpc.keepalive_time_ms", 5000),
     ("grpc.keepalive_timeout_ms", 4000),
@@ -24,5 +26,16 @@ _CLIENT_OPTIONS = [
 ]
 
 
-def open_channel(address: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(address, options=_CLIENT_OPTIONS)
+def open_channel(
+    address: str, trust: grpc.ChannelCredentials | None, server_name: str | None = None
+) -> grpc.aio.Channel:
+    """`server_name` is what the server's certificate must name, if not the address."""
+    if trust is None:
+        return grpc.aio.insecure_channel(address, options=_CLIENT_OPTIONS)
+    naming = [("grpc.ssl_target_name_override", server_name)] if server_name else []
+    return grpc.aio.secure_channel(address, trust, options=[*_CLIENT_OPTIONS, *naming])
+
+
+def trust_of(tls: Tls) -> grpc.ChannelCredentials:
+    cert, key, ca = tls.read()
+    return grpc.ssl_channel_credentials(ca, key, cert)

@@ -10,39 +10,51 @@ from omni_coordinator.stores import Store
 from omni_coordinator.stores.etcd import EtcdStore
 from omni_coordinator.stores.memory import MemoryStore
 from omni_pipeline import command
+from omni_pipeline.security.credentials import Credentials
+from omni_pipeline.security.options import credentials_options, tls_options
+from omni_pipeline.security.tls import Tls
 
 log = logging.getLogger(__name__)
-
-
-def _split_urls(context: click.Context, parameter: click.Parameter, value: str | None) -> list[str]:
-    if value and "https://" in value:
-        raise click.BadParameter("TLS is not supported; give http://HOST:PORT")
-    addresses = value and ",".join(
-        url.strip().removeprefix("http://").rstrip("/") for url in value.split(",")
-    )
-    return command.split_addresses(context, parameter, addresses)
 
 
 @click.command(context_settings=command.SETTINGS)
 @command.option("--host", default="127.0.0.1", help="Address to listen on.")
 @command.option("--port", type=command.PORT, default=DEFAULT_PORT, help="gRPC port.")
-@command.option(
-    "--etcd",
-    metavar="URL[,...]",
-    callback=_split_urls,
-    help="Share state with other coordinators through etcd.",
+@command.option("--etcd", metavar="URL[,...]", help="Share state with other coordinators through etcd.")
+@tls_options(
+    "etcd_tls",
+    *("--etcd-cert", "--etcd-key", "--etcd-ca"),
+    cert_help="The certificate to show to an https:// etcd.",
+    ca_help="The authority that etcd's certificate must come from.",
 )
+@credentials_options
 @command.log_level_option
 @click.version_option(package_name="omnifleet")
 @command.reports_errors
-def main(host: str, port: int, etcd: list[str], log_level: str) -> None:
+def main(
+    host: str, port: int, etcd: str | None, etcd_tls: Tls, credentials: Credentials, log_level: str
+) -> None:
     """Tell heads which replicas exist."""
     command.start_logging("coordinator", log_level)
-    uvloop.run(_serve(host, port, EtcdStore(etcd) if etcd else MemoryStore()))
+    uvloop.run(_serve(host, port, _open_store(etcd, etcd_tls), credentials))
 
 
-async def _serve(host: str, port: int, store: Store) -> None:
+def _open_store(etcd: str | None, tls: Tls) -> Store:
+    urls = [url.strip().rstrip("/") for url in etcd.split(",")] if etcd else []
+    encrypted = [url for url in urls if url.startswith("https://")]
+    if (tls or encrypted) and (encrypted != urls or not urls):
+        raise click.BadParameter("with TLS, every URL must start with https://", param_hint="--etcd")
+    addresses = [url.removeprefix("https://").removeprefix("http://") for url in urls]
+    for address in addresses:
+        if not command.is_address(address):
+            raise click.BadParameter(f'expected HOST:PORT, got "{address}"', param_hint="--etcd")
+    if encrypted:
+        tls.context(is_server=False)  # gRPC would not say what is wrong with the files.
+    return EtcdStore(addresses, tls if encrypted else None) if urls else MemoryStore()
+
+
+async def _serve(host: str, port: int, store: Store, credentials: Credentials) -> None:
     signals = command.stop_signals()
-    async with run_coordinator(host, port, store) as port:
+    async with run_coordinator(host, port, store, credentials) as port:
         log.info("listening on %s", command.join_address(host, port))
         await signals.get()

@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING
 
 import grpc
 
-from omni_coordinator.channel import open_channel
+from omni_coordinator.access import Coordinators
 from omni_coordinator.ledger import StageKey, to_proto
 from omni_pipeline.errors import NotFound, Unavailable
 from omni_pipeline.settings import Settings
 from omni_proto.v1 import coordinator_pb2 as pb
-from omni_proto.v1.coordinator_pb2_grpc import CoordinatorStub
 
 if TYPE_CHECKING:
     from omni_proto.v1.coordinator_pb2_grpc import CoordinatorAsyncStub
@@ -31,24 +30,34 @@ class Registration:
         self._record = record
         self._on_drain = on_drain
         self._changed = asyncio.Event()
+        self.is_registered = False
 
     def set_status(self, status: "pb.Status.ValueType") -> None:
         if status > self._record.status:
             self._record.status = status
             self._changed.set()
 
-    async def run(self, addresses: Sequence[str]) -> None:
-        await _stay_connected(addresses, self._register)
+    async def run(self, coordinators: Coordinators) -> None:
+        async def register(stub: "CoordinatorAsyncStub", connected: Callable[[], None]) -> None:
+            self._changed = asyncio.Event()
+            try:
+                async for desired in stub.Register(
+                    self._reports(self._changed), metadata=coordinators.metadata
+                ):
+                    connected()
+                    self.is_registered = True
+                    self._obey(desired)
+            finally:
+                self.is_registered = False
 
-    async def _register(self, stub: "CoordinatorAsyncStub", connected: Callable[[], None]) -> None:
-        self._changed = asyncio.Event()
-        async for desired in stub.Register(self._reports(self._changed)):
-            connected()
-            if desired.version > self._record.desired.version:
-                self._record.desired.CopyFrom(desired)
-                self._changed.set()
-                if desired.drain:
-                    self._on_drain()
+        await _stay_connected(coordinators, register)
+
+    def _obey(self, desired: pb.Desired) -> None:
+        if desired.version > self._record.desired.version:
+            self._record.desired.CopyFrom(desired)
+            self._changed.set()
+            if desired.drain:
+                self._on_drain()
 
     async def _reports(self, changed: asyncio.Event) -> AsyncIterator[pb.Replica]:
         while True:
@@ -59,7 +68,7 @@ class Registration:
 
 
 async def watch(
-    addresses: Sequence[str],
+    coordinators: Coordinators,
     pipeline: str,
     stages: Sequence[str],
     on_snapshot: Callable[[pb.Snapshot], None],
@@ -67,22 +76,21 @@ async def watch(
     """Reports each stage's replicas at each connection, and again whenever they change."""
 
     async def follow(stub: "CoordinatorAsyncStub", connected: Callable[[], None]) -> None:
-        async for snapshot in stub.Watch(pb.WatchRequest(pipeline=pipeline, stages=stages)):
+        request = pb.WatchRequest(pipeline=pipeline, stages=stages)
+        async for snapshot in stub.Watch(request, metadata=coordinators.metadata):
             connected()
             on_snapshot(snapshot)
 
-    await _stay_connected(addresses, follow)
+    await _stay_connected(coordinators, follow)
 
 
-async def drain(addresses: Sequence[str], replica_id: str) -> None:
+async def drain(coordinators: Coordinators, replica_id: str) -> None:
     """Raises NotFound if no coordinator knows the replica, or Unavailable if one could not be asked."""
-    problems = []
-    for address in addresses:
+    problems, request = [], pb.DrainRequest(replica_id=replica_id)
+    for address in coordinators.addresses:
         try:
-            async with open_channel(address) as channel:
-                await CoordinatorStub(channel).Drain(
-                    pb.DrainRequest(replica_id=replica_id), timeout=_CALL_TIMEOUT_S
-                )
+            async with coordinators.connect(address) as stub:
+                await stub.Drain(request, timeout=_CALL_TIMEOUT_S, metadata=coordinators.metadata)
             return
         except grpc.aio.AioRpcError as error:
             if error.code() != grpc.StatusCode.NOT_FOUND:
@@ -92,13 +100,13 @@ async def drain(addresses: Sequence[str], replica_id: str) -> None:
     raise NotFound(f'no replica "{replica_id}" is registered')
 
 
-async def publish(addresses: Sequence[str], key: StageKey, settings: Settings) -> bool:
+async def publish(coordinators: Coordinators, key: StageKey, settings: Settings) -> bool:
     """False if no coordinator could store them."""
     message = pb.StageSettings(pipeline=key.pipeline, stage=key.stage, settings=to_proto(settings))
-    for address in addresses:
+    for address in coordinators.addresses:
         try:
-            async with open_channel(address) as channel:
-                await CoordinatorStub(channel).Publish(message, timeout=_CALL_TIMEOUT_S)
+            async with coordinators.connect(address) as stub:
+                await stub.Publish(message, timeout=_CALL_TIMEOUT_S, metadata=coordinators.metadata)
             return True
         except grpc.aio.AioRpcError as error:
             log.debug("coordinator %s: %s", address, error.details())
@@ -106,7 +114,7 @@ async def publish(addresses: Sequence[str], key: StageKey, settings: Settings) -
 
 
 async def _stay_connected(
-    addresses: Sequence[str], talk: Callable[["CoordinatorAsyncStub", Callable[[], None]], Awaitable[None]]
+    coordinators: Coordinators, talk: Callable[["CoordinatorAsyncStub", Callable[[], None]], Awaitable[None]]
 ) -> None:
     complaints: dict[str, str] = {}
 
@@ -115,15 +123,14 @@ async def _stay_connected(
             log.info("connected to coordinator %s", address)
             complaints.clear()
 
-    for address in itertools.cycle(addresses):
+    for address in itertools.cycle(coordinators.addresses):
         problem = "cannot be reached"
         try:
-            async with open_channel(address) as channel:
-                await talk(CoordinatorStub(channel), connected)
+            async with coordinators.connect(address) as stub:
+                await talk(stub, connected)
         except grpc.aio.AioRpcError as error:
             log.debug("coordinator %s: %s", address, error.details())
-            if error.code() in (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.INVALID_ARGUMENT):
-                problem = f"refuses this replica: {error.details()}"
+            problem = coordinators.explain(error)
         except asyncio.CancelledError:
             # gRPC also raises this for a call that it has cancelled itself, when a write meets a dead server.
             if (task := asyncio.current_task()) and task.cancelling():
@@ -133,4 +140,4 @@ async def _stay_connected(
         if complaints.get(address) != problem:
             log.warning("coordinator %s %s; still trying", address, problem)
             complaints[address] = problem
-        await asyncio.sleep(_RETRY_S / len(addresses))
+        await asyncio.sleep(_RETRY_S / len(coordinators.addresses))

@@ -8,11 +8,13 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from omni_coordinator.access import TokenCheck, listen
 from omni_coordinator.channel import SERVER_OPTIONS
 from omni_coordinator.service import CoordinatorService
 from omni_coordinator.stores import Store
 from omni_pipeline.command import join_address
 from omni_pipeline.errors import PipelineError
+from omni_pipeline.security.credentials import Credentials
 from omni_proto.v1 import coordinator_pb2, coordinator_pb2_grpc
 
 DEFAULT_PORT = 50051
@@ -21,10 +23,12 @@ SERVICE_NAME = coordinator_pb2.DESCRIPTOR.services_by_name["Coordinator"].full_n
 
 @asynccontextmanager
 async def run_coordinator(
-    host: str, port: int, store: Store, only_pipeline: str | None = None
+    host: str, port: int, store: Store, credentials: Credentials, only_pipeline: str | None = None
 ) -> AsyncIterator[int]:
     """Yields the port, which is a free one if `port` is 0."""
-    server = grpc.aio.server(options=SERVER_OPTIONS)
+    credentials.check_listening("the coordinator", host)
+    checks = [TokenCheck(keys.token)] if (keys := credentials.keys) else []
+    server = grpc.aio.server(options=SERVER_OPTIONS, interceptors=checks)
     service = CoordinatorService(store, only_pipeline)
     coordinator_pb2_grpc.add_CoordinatorServicer_to_server(service, server)
     status = health.aio.HealthServicer()
@@ -32,7 +36,7 @@ async def run_coordinator(
     health_pb2_grpc.add_HealthServicer_to_server(status, server)
     reflection.enable_server_reflection([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     try:
-        port = server.add_insecure_port(join_address(host, port))
+        port = listen(server, join_address(host, port), credentials)
     except RuntimeError:
         flag = "--coordinator-port" if only_pipeline else "--port"
         raise PipelineError(

@@ -1,56 +1,66 @@
-"""A head with what it needs around it: a coordinator, its own or not, and perhaps local replicas."""
+"""A head with what it needs around it: a coordinator, its own or not, and perhaps a launcher."""
 
 import asyncio
+import importlib.util
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Literal
 
+from omni_coordinator.access import Coordinators
 from omni_coordinator.server import run_coordinator
 from omni_coordinator.stores.memory import MemoryStore
 from omni_head.head import Head
-from omni_head.launchers.local import LocalLauncher
+from omni_head.launchers.backend import Backend
+from omni_head.launchers.launcher import Launcher
+from omni_head.launchers.process import ProcessBackend
+from omni_head.launchers.scaler import Scaler
 from omni_loadbalancer.policies import find_policy
 from omni_pipeline.command import join_address
 from omni_pipeline.errors import PipelineError, Unavailable
-from omni_pipeline.spec import Pipeline
+from omni_pipeline.security.credentials import NO_CREDENTIALS, Credentials
+from omni_pipeline.spec import Pipeline, StageSpec
 
+WorkerBackend = Literal["process", "ray", "none"]
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 @dataclass(frozen=True)
 class Settings:
-    worker_backend: Literal["process", "none"] = "process"
+    worker_backend: WorkerBackend = "process"
+    ray_address: str | None = None
     coordinators: Sequence[str] = ()
-    coordinator_host: str = "127.0.0.1"
-    coordinator_port: int = 0
+    credentials: Credentials = NO_CREDENTIALS
     init_timeout: float = 600
     log_level: str = "info"
+    coordinator_host: str = "127.0.0.1"
+    coordinator_port: int = 0
 
 
 @dataclass(frozen=True)
 class Deployment:
     head: Head
-    coordinators: Sequence[str]
-    launcher: LocalLauncher | None
+    launcher: Launcher | None
+    scaler: Scaler | None
 
     async def start_replicas(self) -> None:
-        """Returns once every local replica has loaded. Raises the error of the first that cannot."""
-        if self.launcher:
+        """Returns once the launcher's replicas have loaded. Raises the error of the first that cannot."""
+        if self.launcher and self.scaler:
             await self.launcher.start()
+            self.scaler.start()
 
     async def start_and_wait(self, timeout_s: float) -> None:
         """Then waits until the head has them all, or with no launcher, one of each stage that wants any."""
         await self.start_replicas()
         pools = self.head.scheduler.pools
 
+        def wanted(stage: StageSpec) -> int:
+            if self.launcher:
+                return self.launcher.count(stage.name)
+            return min(stage.autoscale.min if stage.autoscale else stage.num_replicas, 1)
+
         def missing() -> list[str]:
-            wanted = {name: pool.stage.num_replicas for name, pool in pools.items()}
-            return [
-                name
-                for name in pools
-                if len(pools[name].up) < (wanted[name] if self.launcher else min(wanted[name], 1))
-            ]
+            return [name for name, pool in pools.items() if len(pool.up) < wanted(pool.stage)]
 
         try:
             await asyncio.wait_for(self.head.until(lambda: not missing()), timeout_s)
@@ -59,7 +69,7 @@ class Deployment:
                 f"; {m.id}: {m.reason}" for n in missing() for m in pools[n].members.values() if m.reason
             ]
             raise Unavailable(
-                f"after {timeout_s:g} s, coordinator {','.join(self.coordinators)} has no replica of "
+                f"after {timeout_s:g} s, coordinator {self.head.coordinators} has no replica of "
                 f"{', '.join(missing())} that is up{''.join(notes[:1])}"
             ) from None
 
@@ -78,17 +88,41 @@ async def deploy(pipeline: Pipeline, settings: Settings) -> AsyncIterator[Deploy
     """Starts no replica yet, and leaves none behind."""
     check_policies(pipeline)
     async with AsyncExitStack() as stack:
-        coordinators = settings.coordinators
-        if not coordinators:
-            host = settings.coordinator_host
-            embedded = run_coordinator(host, settings.coordinator_port, MemoryStore(), pipeline.name)
-            coordinators = [
-                join_address(_LOOPBACK_FOR.get(host, host), await stack.enter_async_context(embedded))
-            ]
-        head = Head(pipeline, coordinators)
-        launcher = None
-        if settings.worker_backend == "process":
-            launcher = LocalLauncher(head, coordinators, settings.init_timeout, settings.log_level)
+        backend, reached_at = await _open_backend(pipeline, settings, stack)
+        addresses = settings.coordinators or [await _embed_coordinator(pipeline, settings, reached_at, stack)]
+        head = Head(pipeline, Coordinators(addresses, settings.credentials))
+        launcher = scaler = None
+        if backend:
+            launcher = Launcher(head, backend, settings.init_timeout, settings.log_level)
+            scaler = Scaler(head, launcher)
             stack.push_async_callback(launcher.stop)  # After the head, which would otherwise mourn each one.
+            stack.callback(scaler.stop)
         await stack.enter_async_context(head.running())
-        yield Deployment(head, coordinators, launcher)
+        yield Deployment(head, launcher, scaler)
+
+
+async def _open_backend(
+    pipeline: Pipeline, settings: Settings, stack: AsyncExitStack
+) -> tuple[Backend | None, str | None]:
+    """And this machine's address as its replicas see it, unless that is loopback."""
+    if settings.worker_backend != "ray":
+        if settings.ray_address:
+            raise PipelineError('a Ray address needs the worker backend "ray"')
+        return ProcessBackend(pipeline) if settings.worker_backend == "process" else None, None
+    if not importlib.util.find_spec("ray"):
+        raise PipelineError('the worker backend "ray" needs Ray: pip install ".[ray]"')
+    from omni_head.launchers.ray_backend import connect_to_ray
+
+    backend = await stack.enter_async_context(connect_to_ray(settings.ray_address))
+    return backend, backend.ip
+
+
+async def _embed_coordinator(
+    pipeline: Pipeline, settings: Settings, reached_at: str | None, stack: AsyncExitStack
+) -> str:
+    host, credentials = settings.coordinator_host, settings.credentials
+    if credentials.grpc_tls and not credentials.grpc_tls.ca:
+        raise PipelineError("a head is its own coordinator's client, so it needs --grpc-tls-ca too")
+    embedded = run_coordinator(host, settings.coordinator_port, MemoryStore(), credentials, pipeline.name)
+    port = await stack.enter_async_context(embedded)
+    return join_address((reached_at or _LOOPBACK_FOR[host]) if host in _LOOPBACK_FOR else host, port)

@@ -17,6 +17,7 @@ from omni_head.api.outputs import for_caller
 from omni_head.core.member import Member
 from omni_head.core.request import Job
 from omni_head.deployment import Deployment
+from omni_head.launchers.devices import share_of
 from omni_pipeline import Chunk, OmniError, SamplingParams
 from omni_pipeline.errors import TimedOut
 from omni_pipeline.spec import Pipeline
@@ -47,12 +48,15 @@ class Round:
 
 
 def drill_overrides(pipeline: Pipeline) -> dict[str, Any]:
-    """The user's overrides, and then a spare replica for each stage."""
+    """The user's overrides, and then a fixed size for each stage, with a spare replica."""
     overrides = dict(pipeline.origin.overrides)
     for stage in pipeline.stages:
-        if stage.num_replicas < 2:
-            changes = overrides.pop(stage.name, {}) | {"num_replicas": 2}
-            if stage.device_list:
+        if stage.num_replicas < 2 or stage.autoscale:
+            count = max(stage.num_replicas, 2)
+            changes = overrides.pop(stage.name, {}) | {"num_replicas": count, "autoscale": None}
+            if stage.autoscale and stage.device_list:
+                changes["devices"] = [gpu for index in range(count) for gpu in share_of(stage, index)]
+            elif stage.device_list:
                 changes["devices"] = stage.device_list * 2
             overrides[stage.name] = changes
     return overrides

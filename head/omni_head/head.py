@@ -1,14 +1,16 @@
 """The scheduler on an event loop: gives it sockets and a clock, and lets callers await their output."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from random import Random
 from typing import Self
 
 from omni_coordinator import clients
+from omni_coordinator.access import Coordinators
 from omni_coordinator.ledger import StageKey, from_proto
+from omni_head.core.demand import Need
 from omni_head.core.fleet import Dial, Knock, Send
 from omni_head.core.request import Delivery, Job, Request
 from omni_head.core.scheduler import Scheduler
@@ -18,17 +20,19 @@ from omni_pipeline.errors import NotFound, OmniError, Unavailable
 from omni_pipeline.settings import Settings
 from omni_pipeline.spec import Pipeline
 from omni_proto.v1.coordinator_pb2 import Snapshot
+from omni_wire.curve import Curve
 from omni_wire.link import Dialer, answers_a_knock, new_context
 
 
 class Head:
-    def __init__(self, pipeline: Pipeline, coordinators: Sequence[str]) -> None:
+    def __init__(self, pipeline: Pipeline, coordinators: Coordinators) -> None:
         self.pipeline = pipeline
         self.scheduler = Scheduler(pipeline, Random())
         self.tally = Tally()
         self.is_draining = False
         self._has_stopped = False
-        self._coordinators = coordinators
+        self.coordinators = coordinators
+        self._curve = Curve(keys) if (keys := coordinators.credentials.keys) else None
         self._loop = asyncio.get_running_loop()
         self._context = new_context()
         self._links: dict[str, Dialer] = {}
@@ -43,6 +47,14 @@ class Head:
     @property
     def missing_stages(self) -> list[str]:
         return [name for name, pool in self.scheduler.pools.items() if not pool.up]
+
+    @property
+    def lost_stages(self) -> list[str]:
+        """The missing stages that a request would not bring back."""
+        return [name for name in self.missing_stages if not self.scheduler.pools[name].grows_on_demand]
+
+    def needs(self) -> dict[str, Need]:
+        return {name: pool.demand.need(self._loop.time()) for name, pool in self.scheduler.pools.items()}
 
     def submit(self, *jobs: Job, as_companions: bool = False) -> Reply:
         """Raises Overloaded, or Unavailable if the head is draining. Later failures come from the reply."""
@@ -98,12 +110,12 @@ class Head:
     async def drain_replica(self, replica_id: str) -> None:
         if replica_id not in self.scheduler.fleet.members:
             raise NotFound(f'there is no replica "{replica_id}"')
-        await clients.drain(self._coordinators, replica_id)
+        await clients.drain(self.coordinators, replica_id)
 
     async def publish(self) -> bool:
         """Gives a coordinator the settings that it lacks. False if none could store them."""
         for stage, settings in self._unpublished():
-            if not await clients.publish(self._coordinators, StageKey(self.pipeline.name, stage), settings):
+            if not await clients.publish(self.coordinators, StageKey(self.pipeline.name, stage), settings):
                 return False
             self._published[stage] = settings
         return True
@@ -124,7 +136,7 @@ class Head:
     async def running(self) -> AsyncIterator[Self]:
         stages = list(self.scheduler.pools)
         watching = asyncio.create_task(
-            clients.watch(self._coordinators, self.pipeline.name, stages, self._on_snapshot)
+            clients.watch(self.coordinators, self.pipeline.name, stages, self._on_snapshot)
         )
         try:
             yield self
@@ -205,10 +217,8 @@ class Head:
             del self._knocks[replica_id]
 
     def _dial(self, replica_id: str, address: str) -> None:
-        on_lost = partial(self._on_lost, replica_id, f"the connection to {address} is closed")
+        on_frame, on_lost = partial(self._on_frame, replica_id), partial(self._on_lost, replica_id)
         try:
-            self._links[replica_id] = Dialer(
-                self._context, address, partial(self._on_frame, replica_id), on_lost
-            )
+            self._links[replica_id] = Dialer(self._context, address, on_frame, on_lost, self._curve)
         except ConnectionError as error:
             self._on_lost(replica_id, f"cannot connect to {address}: {error}")

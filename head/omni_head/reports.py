@@ -33,13 +33,15 @@ def _requests(head: Head) -> list[Row]:
 
 
 def _metrics(head: Head) -> Any:
-    return msgspec.to_builtins(take_reading(head.tally, head.scheduler.pools.values()))
+    now = asyncio.get_running_loop().time()
+    return msgspec.to_builtins(take_reading(head.tally, head.scheduler.pools.values(), now))
 
 
-REPORTS: dict[str, Callable[[Head], Any]] = {
+REPORTS: dict[str, Callable[..., Any]] = {
     "replicas": _replicas,
     "requests": _requests,
     "metrics": _metrics,
+    "needs": lambda head: msgspec.to_builtins(head.needs()),
 }
 SUMMED = ("in_flight", "served", "pinned_bytes", "dropped_frames")
 """The fields of a replica in which a head counts only its own share."""

@@ -14,10 +14,19 @@ from omni_pipeline.errors import PipelineError, unknown
 from omni_pipeline.fields import Complain, check_fields, field_types
 from omni_pipeline.sampling import NO_PARAMS
 from omni_pipeline.sources import read_source
-from omni_pipeline.spec import INHERITED_KEYS, KeyPath, Origin, Pipeline, PipelineSpec, StageSpec, stage_index
+from omni_pipeline.spec import (
+    INHERITED_KEYS,
+    Autoscale,
+    KeyPath,
+    Origin,
+    Pipeline,
+    PipelineSpec,
+    StageSpec,
+    stage_index,
+)
 
 OVERRIDES = "--stage-overrides"
-_STAGE_KEYS = field_types(StageSpec)
+_STAGE_KEYS = field_types(StageSpec) | {"autoscale": dict[str, Any]}
 _TOP_KEYS = (
     field_types(PipelineSpec) | {"stages": list[Any]} | {key: _STAGE_KEYS[key] for key in INHERITED_KEYS}
 )
@@ -133,6 +142,9 @@ def _read_stage(entry: Any, above: list[StageSpec], inherited: dict[str, Any], o
     if isinstance(entry, dict):
         entry = {key: value for key, value in entry.items() if value is not None or key not in _STAGE_KEYS}
     given = check_fields(entry, _STAGE_KEYS, complain)
+    if "autoscale" in given:
+        given["autoscale"] = bounds = _read_autoscale(given["autoscale"], complain)
+        given["num_replicas"] = bounds.bound(given.get("num_replicas", 1))
     for key in ("name", "engine"):
         if key not in given:
             raise complain((), f'missing key "{key}"')
@@ -144,6 +156,18 @@ def _read_stage(entry: Any, above: list[StageSpec], inherited: dict[str, Any], o
 
     defaults: dict[str, Any] = {"inputs": (above[-1].name,) if above else ()}
     return StageSpec(**defaults | _engine_defaults(given, complain) | inherited | given)
+
+
+def _read_autoscale(entry: dict[str, Any], outer: Complain) -> Autoscale:
+    def complain(key: KeyPath, problem: str) -> Exception:
+        return outer(("autoscale", *key), f"autoscale: {problem}")
+
+    given = check_fields(entry, field_types(Autoscale), complain)
+    if "max" not in given:
+        raise complain((), 'missing key "max"')
+    if (bounds := Autoscale(**given)).min > bounds.max:
+        raise complain(("min",), f"min ({bounds.min}) is more than max ({bounds.max})")
+    return bounds
 
 
 def _engine_defaults(given: dict[str, Any], complain: Complain) -> dict[str, Any]:
@@ -203,11 +227,13 @@ def _check_stage(pipeline: Pipeline, stage: StageSpec) -> None:
         if ":" not in transport and transport not in BUILTIN_TRANSPORTS:
             problem = unknown("transport", transport, BUILTIN_TRANSPORTS)
             raise complain("transports", f"transports: {problem}; your own is package.module:Class")
-    devices, replicas = stage.device_list, stage.num_replicas
+    devices, replicas = stage.device_list, stage.most_replicas
     if not all(map(_DEVICE.fullmatch, devices)):
         raise complain("devices", f'devices: expected GPU numbers such as "0,1", got {stage.devices!r}')
     if 0 < replicas < len(devices) and len(devices) % replicas:
         raise complain("devices", f"devices: {len(devices)} GPUs do not divide among {replicas} replicas")
+    if stage.num_gpus and stage.num_gpus > 1 and stage.num_gpus % 1:
+        raise complain("num_gpus", f"num_gpus: above 1 it must be a whole number, got {stage.num_gpus:g}")
 
 
 def _pair_prefill_with_decode(pipeline: Pipeline) -> Pipeline:

@@ -16,6 +16,17 @@ Count = Annotated[int, Meta(ge=0, le=1_000_000)]
 PositiveCount = Annotated[int, Meta(ge=1, le=1_000_000)]
 
 
+class Autoscale(msgspec.Struct, frozen=True, kw_only=True):
+    min: Count = 1
+    max: PositiveCount
+    target_load: Annotated[float, Meta(gt=0, le=1e6)] | None = None
+    up_delay_s: Annotated[float, Meta(ge=0, le=1e7)] = 10
+    down_delay_s: Annotated[float, Meta(ge=0, le=1e7)] = 300
+
+    def bound(self, count: int) -> int:
+        return min(max(count, self.min), self.max)
+
+
 class StageSpec(msgspec.Struct, frozen=True, kw_only=True):
     name: Annotated[str, Meta(pattern=r"^[^\W\d][\w.-]*$", max_length=63)]
     engine: str
@@ -33,7 +44,10 @@ class StageSpec(msgspec.Struct, frozen=True, kw_only=True):
     fixed_sampling_params: bool = False
 
     num_replicas: Count = 1
+    autoscale: Autoscale | None = None
     devices: str | int | tuple[str | int, ...] | None = None
+    num_gpus: Annotated[float, Meta(ge=0, le=1024)] | None = None
+    num_cpus: Annotated[float, Meta(ge=0, le=4096)] | None = None
     lb_policy: str | None = None
     max_concurrency: PositiveCount = 16
     max_queue: Count = 1024
@@ -54,6 +68,16 @@ class StageSpec(msgspec.Struct, frozen=True, kw_only=True):
             return []
         listed = self.devices if isinstance(self.devices, tuple) else str(self.devices).split(",")
         return [str(device).strip() for device in listed]
+
+    @property
+    def most_replicas(self) -> int:
+        """Its `devices` are divided among this many."""
+        return self.autoscale.max if self.autoscale else self.num_replicas
+
+    @property
+    def target_load(self) -> float:
+        """The requests that one replica should have."""
+        return (self.autoscale and self.autoscale.target_load) or 0.8 * self.max_concurrency
 
     def converts(self, source: Modality, target: Modality) -> bool:
         return source in self.accepts and target in self.produces

@@ -36,6 +36,7 @@ class Peer:
     reserved: dict[int, "Slot"] = field(default_factory=dict)
     """Attempts on trial, whose Submit is yet to come."""
     unsent: dict[int, wire.Output] = field(default_factory=dict)
+    idle: int = 0
 
 
 @dataclass(eq=False, slots=True)
@@ -208,6 +209,14 @@ class Admission:
             self.drain(now)
         if self.phase == "draining" and now >= self._drain_by:
             self.hand_over(now)
+
+    def note_idle(self, slots: list[Slot]) -> None:
+        """Call it on a timer. Asked just after an output, nearly every attempt would seem to be idle."""
+        counts = Counter(slot.peer for slot in slots if not slot.aborted)
+        for peer in self.peers.values():
+            if peer.idle != counts[peer]:
+                peer.idle = counts[peer]
+                self._send(peer, wire.Idle(peer.idle))
 
     def take_orders(self) -> list[Order]:
         orders, self._orders = self._orders, []

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import secrets
 import sys
 import time
 from typing import NoReturn
@@ -15,12 +14,14 @@ from omni_pipeline import command
 from omni_pipeline.catalog import missing_extras
 from omni_pipeline.errors import OmniError
 from omni_pipeline.loader import load_pipeline, parse_overrides
+from omni_pipeline.security.credentials import Credentials
+from omni_pipeline.security.options import credentials_options
 from omni_pipeline.spec import Pipeline, StageSpec
 from omni_replica.loading import find_stage
 from omni_replica.runner import explain
-from omni_replica.server import Replica
+from omni_replica.server import Ports, Replica
 from omni_replica.supervisor import Supervisor
-from omni_wire.launch import Progress
+from omni_wire.launch import Assignment, Progress, new_replica_id
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +45,11 @@ log = logging.getLogger(__name__)
     default=0,
     help="Where later stages pull payloads; 0 takes a free one.",
 )
+@command.option("--health-port", type=command.PORT, help="Serve /health, /started, /ready and /metrics here.")
 @command.option(
     "--advertise", metavar="HOST[:PORT]", help="Where heads reach this replica, if not at --host."
 )
+@credentials_options
 @command.stage_overrides_option
 @command.log_level_option
 @click.option("--launcher-fd", type=int, hidden=True)
@@ -59,21 +62,30 @@ def main(
     host: str,
     port: int,
     payload_port: int,
+    health_port: int | None,
     advertise: str | None,
+    credentials: Credentials,
     stage_overrides: str | None,
     log_level: str,
     launcher_fd: int | None,
 ) -> None:
     """Serve one stage of PIPELINE, a file, a bundled name or a model, to any number of heads."""
     supervisor = None if launcher_fd is None else Supervisor(launcher_fd)
-    pipeline = supervisor.pipeline if supervisor else load_pipeline(source, parse_overrides(stage_overrides))
-    spec = pipeline.stage(stage)
-    replica_id = f"{spec.name}-{secrets.token_hex(4)}"
-    command.start_logging(replica_id, log_level)
+    if supervisor:
+        assignment = supervisor.assignment
+    else:
+        pipeline = load_pipeline(source, parse_overrides(stage_overrides))
+        stage = pipeline.stage(stage).name
+        assignment = Assignment(pipeline, stage, new_replica_id(stage), coordinators, credentials, log_level)
+    command.start_logging(assignment.replica_id, log_level)
 
     async def serve() -> None:
-        replica = Replica(replica_id, pipeline, spec, coordinators, (host, port), advertise, payload_port)
-        await _serve(replica, pipeline, spec, supervisor)
+        replica = Replica(assignment, Ports(host, port, payload_port, advertise))
+        if health_port is not None:
+            from omni_replica.health import serve_health  # aiohttp is a third of the time to start.
+
+            await serve_health(replica, host, health_port)
+        await _serve(replica, assignment.pipeline, replica.spec, supervisor)
 
     uvloop.run(serve())
 

@@ -23,6 +23,7 @@ class Inbox:
         self._read = 0
         self._ended = False
         self._broken = False
+        self._has_reader_waiting = False
         self._changed = asyncio.Event()
 
     @classmethod
@@ -30,6 +31,11 @@ class Inbox:
         inbox = cls()
         inbox.put([whole], last=True, start=0)
         return inbox
+
+    @property
+    def is_awaited(self) -> bool:
+        """Its reader has had all, and waits for more."""
+        return self._has_reader_waiting and not self._changed.is_set()
 
     def put(self, chunks: Sequence[Chunk], last: bool, start: int) -> None:
         if start == self._read + len(self._chunks):  # Or else it was sent before the head was asked again.
@@ -58,7 +64,11 @@ class Inbox:
                 return None
             else:
                 self._changed.clear()
-                await self._changed.wait()
+                self._has_reader_waiting = True
+                try:
+                    await self._changed.wait()
+                finally:
+                    self._has_reader_waiting = False
         raise Aborted("the request was aborted")
 
 

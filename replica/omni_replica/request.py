@@ -11,6 +11,7 @@ from omni_pipeline.errors import InvalidRequest, unknown
 from omni_pipeline.sampling import NO_PARAMS
 from omni_pipeline.spec import FinishReason
 from omni_replica.inbox import ChunkStream, Inbox, Opener
+from omni_wire.messages import CALLER
 
 _NOTHING = Chunk()
 
@@ -140,6 +141,11 @@ class FedRequest(Request):
         self._inputs = None
         self._spoken = spoken
         self._loop = asyncio.get_running_loop()
+
+    @property
+    def is_idle(self) -> bool:
+        """It waits for an earlier stage. A caller who streams a prompt is not one."""
+        return any(inbox.is_awaited for name, inbox in self._inboxes.items() if name != CALLER)
 
     def feed(self, source: str, chunks: Sequence[Chunk], last: bool, start: int) -> None:
         if inbox := self._inboxes.get(source):

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+import traceback
 import typing
 from collections import deque
 from collections.abc import Callable, Coroutine
@@ -102,6 +103,9 @@ class Runner:
         self._announced = False
         return [self._reports.popleft() for _ in range(len(self._reports))]
 
+    def idle_slots(self) -> list[Slot]:
+        return [job.slot for job in list(self._jobs.values()) if job.request.is_idle]
+
     async def call(self, method: str, *args: Any) -> Any:
         return await self._engine.wait_for(self._call(method, args))
 
@@ -164,7 +168,7 @@ class Runner:
             if isinstance(error, EngineDown):
                 self.outage = error
             elif not (request.aborted or isinstance(error, OmniError)):
-                log.exception("request %s failed", request.id)
+                _log_failure(request.id, error)
             ending = _failed(submit.attempt, error)
         del self._jobs[job.slot]
         if job.held and isinstance(ending, wire.Done) and not request.aborted:
@@ -258,6 +262,15 @@ def _done(attempt: int, request: FedRequest, tokens: int) -> wire.Done:
         cached = None if request.cached_tokens is None else int(request.cached_tokens)
         usage = wire.Usage(int(request.prompt_tokens), int(request.completion_tokens or tokens), cached)
     return wire.Done(attempt, request.finish_reason, usage)
+
+
+def _log_failure(request_id: str, error: BaseException) -> None:
+    """An exception's message may quote the prompt, so only the caller gets it, unless the level is debug."""
+    if log.isEnabledFor(logging.DEBUG):
+        log.error("request %s failed", request_id, exc_info=error)
+    else:
+        frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+        log.error("request %s failed with %s:\n%s", request_id, type(error).__name__, frames)
 
 
 def explain(error: BaseException) -> str:

@@ -5,12 +5,14 @@ import logging
 import os
 import signal
 import socket
-from collections.abc import Callable, Sequence
+import ssl
+from collections.abc import Callable
+from typing import NamedTuple
 
+from omni_coordinator.access import Coordinators
 from omni_coordinator.clients import Registration
 from omni_pipeline.command import is_address, join_address
 from omni_pipeline.errors import PipelineError
-from omni_pipeline.spec import Pipeline, StageSpec
 from omni_proto.v1 import coordinator_pb2 as pb
 from omni_replica.admission import Admission
 from omni_replica.control import unsupported_controls
@@ -18,60 +20,84 @@ from omni_replica.payload.fetcher import Fetcher
 from omni_replica.payload.shelf import Shelf
 from omni_replica.serving import Serving
 from omni_replica.stage import Stage
+from omni_wire.curve import Curve
+from omni_wire.launch import Assignment
 from omni_wire.link import Listener, new_context
 from omni_wire.messages import Welcome
 
 log = logging.getLogger(__name__)
 
 
+class Ports(NamedTuple):
+    host: str
+    for_heads: int
+    for_payloads: int
+    advertise: str | None
+
+
 class Replica:
     """Registers as starting as soon as it is made. Then `load`, `wait_until_left`, and `close`."""
 
-    def __init__(
-        self,
-        replica_id: str,
-        pipeline: Pipeline,
-        spec: StageSpec,
-        coordinators: Sequence[str],
-        listen_on: tuple[str, int],
-        advertise: str | None,
-        payload_port: int,
-    ) -> None:
-        self._id, self._pipeline, self._spec = replica_id, pipeline, spec
+    def __init__(self, assignment: Assignment, ports: Ports) -> None:
+        pipeline, credentials = assignment.pipeline, assignment.credentials
+        self._id, self._pipeline, self.spec = (
+            assignment.replica_id,
+            pipeline,
+            pipeline.stage(assignment.stage),
+        )
+        credentials.check_listening("this replica", ports.host)
+        self._keys = credentials.keys
         self._loop = asyncio.get_running_loop()
         self._context = new_context()
+        listen_on, curve = (ports.host, ports.for_heads), Curve(self._keys) if self._keys else None
         try:
-            self._listener = Listener(self._context, _bind_address(*listen_on), self._on_frame)
+            self._listener = Listener(self._context, _bind_address(*listen_on), self._on_frame, curve)
         except OSError as error:
             raise PipelineError(f"cannot listen on {join_address(*listen_on)}: {error.strerror}") from None
-        self.address = advertised_address(advertise, listen_on[0], self._listener.port)
-        self._payloads_on = listen_on[0], payload_port
+        self.address = advertised_address(ports.advertise, ports.host, self._listener.port)
+        self._payloads_on = ports.host, ports.for_payloads
         self._shelf: Shelf | None = None
         record = pb.Replica(
-            id=replica_id,
+            id=self._id,
             pipeline=pipeline.name,
-            stage=spec.name,
+            stage=assignment.stage,
             address=self.address,
             host=socket.gethostname(),
             pid=os.getpid(),
             status=pb.STATUS_STARTING,
         )
         self._registration = Registration(record, on_drain=self.drain)
+        coordinators = Coordinators(assignment.coordinators, credentials)
         self._registering = asyncio.create_task(self._registration.run(coordinators))
         self._serving: Serving | None = None
         self._was_signalled = False
         self._left = asyncio.Event()
 
     @property
+    def admission(self) -> Admission | None:
+        """None while it loads."""
+        return self._serving.admission if self._serving else None
+
+    @property
+    def why_not_ready(self) -> str | None:
+        if (admission := self.admission) is None:
+            return "it is loading"
+        if admission.phase != "up":
+            return "it is draining"
+        if not (admission.peers or self._registration.is_registered):
+            return "no coordinator or head knows of it"
+        return "its engine is down" if admission.sickness else None
+
+    @property
     def has_failed(self) -> bool:
         return self._serving is not None and self._serving.admission.has_failed
 
     async def load(self, make_stage: Callable[[], Stage]) -> None:
-        fetcher = Fetcher(self._spec.transports, self._pipeline.evict_after_s)
+        fetcher = Fetcher(self.spec.transports, self._pipeline.evict_after_s, self._tls(is_server=False))
         self._shelf = self._open_shelf()
         stage = await asyncio.to_thread(make_stage)
         welcome = Welcome(
-            self._spec.max_concurrency,
+            self.spec.max_concurrency,
             stage.recovery,
             bool(stage.streams_input),
             tuple(stage.honours),
@@ -80,13 +106,13 @@ class Replica:
         )
         admission = Admission(
             self._id,
-            self._pipeline.fingerprint(self._spec),
+            self._pipeline.fingerprint(self.spec),
             welcome,
-            drain_grace_s=self._spec.drain_grace_s,
-            stall_timeout_s=self._spec.stall_timeout_s,
+            drain_grace_s=self.spec.drain_grace_s,
+            stall_timeout_s=self.spec.stall_timeout_s,
         )
         serving = Serving(
-            stage, self._spec, admission, self._listener, self._shelf, fetcher, self._phase_changed
+            stage, self.spec, admission, self._listener, self._shelf, fetcher, self._phase_changed
         )
         try:
             await serving.runner.call("warm_up")
@@ -127,16 +153,20 @@ class Replica:
             await self._serving.close()
 
     def _open_shelf(self) -> Shelf | None:
-        spec = self._spec
+        spec = self.spec
         if not (readers := self._pipeline.readers_of(spec)):
             return None
         named = [reader.transports[spec.name] for reader in readers if spec.name in reader.transports]
         host = self.address.rpartition(":")[0].strip("[]")
+        tls = self._tls(is_server=True)
         try:
-            return Shelf(self._payloads_on, host, spec.max_pinned_mib * 2**20, named)
+            return Shelf(self._payloads_on, host, spec.max_pinned_mib * 2**20, named, tls)
         except OSError as error:
             address = join_address(*self._payloads_on)
             raise PipelineError(f"cannot listen on {address} for payloads: {error.strerror}") from None
+
+    def _tls(self, *, is_server: bool) -> ssl.SSLContext | None:
+        return self._keys.context(is_server=is_server) if self._keys else None
 
     def _on_frame(self, head: bytes, data: bytes) -> None:
         if self._serving:
@@ -147,7 +177,7 @@ class Replica:
         if admission.phase == "drained":
             self._left.set()
         else:
-            log.info("draining %d requests, for up to %g s", admission.load, self._spec.drain_grace_s)
+            log.info("draining %d requests, for up to %g s", admission.load, self.spec.drain_grace_s)
 
 
 def _bind_address(host: str, port: int) -> str:

@@ -98,6 +98,8 @@ class Serving:
     def _tick(self) -> None:
         self._timer = self._loop.call_later(self.admission.tick_interval, self._tick)
         self.admission.tick(self._loop.time())
+        if self._spec.inputs:
+            self.admission.note_idle(self.runner.idle_slots())
         self.flush()
 
     async def _obey_settings(self) -> None:

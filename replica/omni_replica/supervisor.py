@@ -5,7 +5,7 @@ import os
 import socket
 import subprocess
 
-from omni_wire.launch import MAY_LOAD, Progress, encode_progress, read_pipeline
+from omni_wire.launch import MAY_LOAD, Assignment, Progress, encode_progress, read_opening
 
 
 class Supervisor:
@@ -20,7 +20,7 @@ class Supervisor:
         with open(os.devnull) as nothing:  # noqa: PTH123
             os.dup2(nothing.fileno(), 0)
         with self._socket.makefile("rb") as line:
-            self.pipeline = read_pipeline(line)
+            self.assignment = read_opening(line, Assignment)
 
     def tell(self, progress: Progress) -> None:
         self._socket.sendall(encode_progress(progress))

@@ -18,6 +18,11 @@ NEAR, FAR = "198.18.0.1", "198.18.0.2"
 CLONE_NEWNET = 0x40000000
 
 
+@pytest.fixture(autouse=True)
+def _cluster_secret(monkeypatch):
+    monkeypatch.setenv("OMNI_CLUSTER_SECRET", "what every host of this test knows")
+
+
 def ip(*arguments):
     subprocess.run(["ip", *arguments], check=True, timeout=30)
 

@@ -6,6 +6,7 @@ import pytest
 import zmq
 import zmq.asyncio
 
+from omni_coordinator.access import Coordinators
 from omni_coordinator.clients import Registration
 from omni_proto.v1 import coordinator_pb2 as pb
 from omni_wire import messages as wire
@@ -42,7 +43,9 @@ async def test_a_head_counts_rubbish_and_refuses_another_version(cluster, contex
     peer = context.socket(zmq.ROUTER)
     address = f"127.0.0.1:{peer.bind_to_random_port('tcp://127.0.0.1')}"
     record = pb.Replica(id="odd", pipeline="test", stage="only", address=address, status=pb.STATUS_UP)
-    registering = asyncio.create_task(Registration(record, lambda: None).run([head.coordinator]))
+    registering = asyncio.create_task(
+        Registration(record, lambda: None).run(Coordinators([head.coordinator]))
+    )
     try:
         name, _ = await asyncio.wait_for(peer.recv_multipart(), 30)
         welcome = TO_HEAD.encode(Frame(0, [wire.Welcome(1, "restart", False, (), None)]))

@@ -79,7 +79,8 @@ async def test_a_head_that_is_killed_is_reported_and_replaced(three):
     victim = other_heads(three)[0]
     victim.kill()
     await until(lambda: is_gone(victim.pid))
-    assert len(three.call("/admin/replicas")[1]["silent_heads"]) == 1
+    # Its socket takes connections, and then resets them, until its last thread has gone.
+    assert len((await until(lambda: three.call("/admin/replicas")[1]))["silent_heads"]) == 1
     assert [await three.stream(3).whole() for _ in range(10)] == [counting(3)] * 10
     await all_see_both_replicas(three)
     assert "silent_heads" not in three.call("/admin/replicas")[1]

@@ -7,7 +7,7 @@ from omni_pipeline.loader import load_pipeline
 
 def assigned(devices, replicas):
     pipeline = load_pipeline("synthetic", {"0": {"devices": devices, "num_replicas": replicas}})
-    return assign_devices(pipeline, pipeline.stages[0])
+    return [assign_devices(pipeline, pipeline.stages[0], index) for index in range(replicas)]
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ class Attempt:
 
 class Driver:
     def __init__(self, stage, gives_credit=True):
-        self._runner = Runner(stage, SPEC, engine_thread(), None, Fetcher({}, 1), self._on_reports)
+        self._runner = Runner(stage, SPEC, engine_thread(), None, Fetcher({}, 1, None), self._on_reports)
         self._gives_credit = gives_credit
         self._attempts, self._numbers = {}, itertools.count()
 

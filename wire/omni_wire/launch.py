@@ -1,26 +1,42 @@
 """The line between a launcher and a local replica.
 
-The launcher sends the pipeline as the head has it, so that a later edit of the file changes nothing.
-The replica reports its progress, one JSON object to a line. After "checked" it waits for one byte,
-which means that it may load. It ends when its standard input does.
+The launcher sends an Assignment, with the pipeline as the head has it, so that a later edit of the file
+changes nothing. The replica reports its progress, one JSON object to a line. After "checked" it waits for
+one byte, which means that it may load. It ends when its standard input does.
 """
 
-from typing import BinaryIO, Literal
+import secrets
+from typing import BinaryIO, Literal, TypeVar
 
 import msgspec
 
+from omni_pipeline.security.credentials import Credentials
 from omni_pipeline.spec import Pipeline
 
+T = TypeVar("T")
 MAY_LOAD = b"\n"
 
 
-def encode_pipeline(pipeline: Pipeline) -> bytes:
-    data = msgspec.msgpack.encode(pipeline)
+class Assignment(msgspec.Struct, frozen=True):
+    pipeline: Pipeline
+    stage: str
+    replica_id: str
+    coordinators: list[str]
+    credentials: Credentials
+    log_level: str
+
+
+def encode_opening(opening: msgspec.Struct) -> bytes:
+    data = msgspec.msgpack.encode(opening)
     return len(data).to_bytes(4) + data
 
 
-def read_pipeline(line: BinaryIO) -> Pipeline:
-    return msgspec.msgpack.decode(line.read(int.from_bytes(line.read(4))), type=Pipeline)
+def read_opening(line: BinaryIO, kind: type[T]) -> T:
+    return msgspec.msgpack.decode(line.read(int.from_bytes(line.read(4))), type=kind)
+
+
+def new_replica_id(stage: str) -> str:
+    return f"{stage}-{secrets.token_hex(4)}"
 
 
 class Progress(msgspec.Struct, frozen=True):

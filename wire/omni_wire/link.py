@@ -6,8 +6,10 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 
 import zmq
+from zmq.utils.monitor import parse_monitor_message
 
 from omni_wire.codec import MAX_FRAME_BYTES
+from omni_wire.curve import ZAP_ENDPOINT, Curve
 
 log = logging.getLogger(__name__)
 
@@ -16,6 +18,8 @@ _FRAMES_PER_TURN = 256
 _ZMTP_FIRST_BYTE = b"\xff"
 _EVENTS, _POLLIN, _NOBLOCK, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK), int(zmq.SNDMORE)
 _HAS_MORE = int(zmq.RCVMORE)
+_HANDSHAKE_MS = 5000
+_REFUSED = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 
 
 def new_context() -> zmq.Context[zmq.Socket[bytes]]:
@@ -41,7 +45,7 @@ async def answers_a_knock(address: str, timeout_s: float) -> bool:
 
 def _open(context: zmq.Context[zmq.Socket[bytes]], kind: int, address: str) -> zmq.Socket[bytes]:
     socket = context.socket(kind)
-    socket.linger = 0
+    socket.linger, socket.handshake_ivl = 0, _HANDSHAKE_MS
     socket.sndhwm = socket.rcvhwm = MAX_QUEUED_FRAMES
     socket.ipv6 = address.startswith("[")
     # The codec counts and drops a frame over its limit. Past twice that, ZMQ will not even buffer it.
@@ -56,7 +60,7 @@ class _Reader:
     be followed by `recheck`.
     """
 
-    def __init__(self, socket: zmq.Socket[bytes], read_one: Callable[[], None]) -> None:
+    def __init__(self, socket: zmq.Socket[bytes], read_one: Callable[[], object]) -> None:
         self._socket = socket
         self._read_one = read_one
         self._loop = asyncio.get_running_loop()
@@ -95,22 +99,27 @@ class Dialer:
         context: zmq.Context[zmq.Socket[bytes]],
         address: str,
         on_frame: Callable[[bytes], None],
-        on_lost: Callable[[], None],
+        on_lost: Callable[[str], None],
+        curve: Curve | None,
     ) -> None:
         """Raises ConnectionError if the address cannot be used, or no socket can be had."""
-        self._on_lost = on_lost
+        self._on_lost, self._address = on_lost, address
         try:
             with ExitStack() as on_failure:
                 self._socket = socket = on_failure.enter_context(_open(context, zmq.DEALER, address))
                 # ZMQ would reconnect to whoever has the address next. This socket is closed long before.
                 socket.reconnect_ivl = 3_600_000
-                events = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
+                if curve:
+                    curve.as_head(socket)
+                events = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED | _REFUSED
                 monitor = on_failure.enter_context(socket.get_monitor_socket(events))
                 socket.connect(f"tcp://{address}")
                 on_failure.pop_all()
         except zmq.ZMQError as error:
             raise ConnectionError(error.strerror) from None
-        self._monitor = _Reader(monitor, self._lost)
+        self._monitor = _Reader(
+            monitor, lambda: self._lost(parse_monitor_message(monitor.recv_multipart())["event"])
+        )
         self._frames = _Reader(socket, lambda: on_frame(socket.recv(_NOBLOCK)))
 
     def send(self, data: bytearray) -> bool:
@@ -128,27 +137,39 @@ class Dialer:
         self._monitor.close()
         self._frames.close()
 
-    def _lost(self) -> None:
+    def _lost(self, event: int) -> None:
         self._frames.read(MAX_QUEUED_FRAMES)  # The replica's last words may have arrived with the news.
         if not self._socket.closed:
             self.close()
-            self._on_lost()
+            why = ", as it is if the two differ in their cluster secret" if event & _REFUSED else ""
+            self._on_lost(f"the connection to {self._address} is closed{why}")
 
 
 class Listener:
     """A replica's one socket, for all of its heads."""
 
     def __init__(
-        self, context: zmq.Context[zmq.Socket[bytes]], address: str, on_frame: Callable[[bytes, bytes], None]
+        self,
+        context: zmq.Context[zmq.Socket[bytes]],
+        address: str,
+        on_frame: Callable[[bytes, bytes], None],
+        curve: Curve | None,
     ) -> None:
-        """Raises OSError if the address cannot be bound. Port 0 takes a free one."""
+        """Raises OSError if it cannot bind. Port 0 takes a free one. With CURVE, it needs its own context."""
         self._on_frame = on_frame
         self._socket = _open(context, zmq.ROUTER, address)
         self._socket.router_mandatory = True  # Or a frame for a head that has gone is dropped silently.
+        self._doorkeeper = None
+        if curve:
+            curve.as_replica(self._socket)
+            (zap := context.socket(zmq.REP)).bind(ZAP_ENDPOINT)
+            self._doorkeeper = _Reader(zap, lambda: zap.send_multipart(curve.verdict(zap.recv_multipart())))
         try:
             self._socket.bind(f"tcp://{address}")
         except zmq.ZMQError as error:
             self._socket.close()
+            if self._doorkeeper:
+                self._doorkeeper.close()
             raise OSError(error.errno, zmq.strerror(error.errno or 0)) from None
         self.port = int(self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
         self._frames = _Reader(self._socket, self._read_one)
@@ -167,6 +188,8 @@ class Listener:
     def close(self) -> None:
         """Frames still queued get a second to leave, once the context is terminated."""
         self._frames.close(linger_ms=1000)
+        if self._doorkeeper:
+            self._doorkeeper.close()
 
     def _read_one(self) -> None:
         peer, data = self._socket.recv(_NOBLOCK), self._socket.recv(_NOBLOCK)

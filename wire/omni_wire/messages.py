@@ -16,6 +16,8 @@ WINDOW = 256 * 1024
 CHUNK_OVERHEAD = 128
 """A chunk's weight is its encoded size plus this, roughly what it takes to hold one in memory."""
 
+CALLER = "<caller>"
+"""Among an attempt's inputs, this is a prompt that arrives in pieces."""
 
 STRIKES_FOR_TRIAL = 2
 
@@ -247,6 +249,12 @@ class Reserved(_Message, frozen=True, tag=22):
     attempt: int
 
 
+class Idle(_Message, frozen=True, tag=23):
+    """How many of this head's attempts have done all that they can, and wait for an earlier stage."""
+
+    count: int
+
+
 AttemptNews = Output | Done | Failed | Returned | Missing | Reserved
 ToReplica = Hello | Submit | Feed | Credit | Abort | Ping | Acquit | Settle | Call | Reserve
-ToHead = AttemptNews | Welcome | Mismatch | Draining | Goodbye | Pong | Result | Standing
+ToHead = AttemptNews | Welcome | Mismatch | Draining | Goodbye | Pong | Result | Standing | Idle

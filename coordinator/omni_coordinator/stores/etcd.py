@@ -10,11 +10,12 @@ from typing import Any
 import grpc
 from aetcd import rpc
 
-from omni_coordinator.channel import open_channel
+from omni_coordinator.channel import open_channel, trust_of
 from omni_coordinator.ledger import Page, StageKey
 from omni_coordinator.registry import Entry, Write
 from omni_coordinator.stores import OnChange, StoreLost, records
 from omni_coordinator.stores.records import PREFIX
+from omni_pipeline.security.tls import Tls
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,9 @@ _NEEDS_LEADER = (("hasleader", "true"),)
 class EtcdStore:
     """Uses aetcd's stubs, not its client, which cannot keep a record's lease or report a broken watch."""
 
-    def __init__(self, addresses: Sequence[str], lease_s: int = 10) -> None:
+    def __init__(self, addresses: Sequence[str], tls: Tls | None = None, lease_s: int = 10) -> None:
+        """A `tls` with no files trusts the usual authorities."""
+        self._trust = None if tls is None else trust_of(tls)
         self._addresses = itertools.cycle(addresses)
         self._lease_s = lease_s
         self._lease = secrets.randbits(62) + 1
@@ -36,7 +39,7 @@ class EtcdStore:
     async def follow(self, on_change: OnChange) -> None:
         address = next(self._addresses)
         try:
-            async with open_channel(address) as channel, asyncio.TaskGroup() as tasks:
+            async with open_channel(address, self._trust) as channel, asyncio.TaskGroup() as tasks:
                 leases = rpc.LeaseStub(channel)
                 await self._grant(leases)
                 self._kv = rpc.KVStub(channel)

@@ -13,13 +13,14 @@ from msgspec.structs import replace
 
 from omni_head.api.parameters import Checked, check_params, params_on
 from omni_head.conversation import ChatMessage, read_conversation
-from omni_head.core.request import CALLER, Job
+from omni_head.core.request import Job
 from omni_head.planning import Planner, StageParams
 from omni_head.validation import Strict, convert
 from omni_pipeline import Attachment, Chunk, InvalidRequest, Message, Prompt, SamplingParams
 from omni_pipeline.errors import unknown
 from omni_pipeline.sampling import NO_PARAMS, Natural
 from omni_pipeline.spec import Modality, Seconds
+from omni_wire.messages import CALLER
 
 PromptLike = str | Mapping[str, Any]
 _MODALITIES = typing.get_args(Modality)

@@ -146,7 +146,7 @@ async def abort(client: Client, request_ids: str | Iterable[str]) -> None:
 
 
 def check_health(client: Client) -> None:
-    if missing := client.head.missing_stages:
+    if missing := client.head.lost_stages:
         raise Unavailable(f"no replica is up for {', '.join(missing)}")
 
 

@@ -5,19 +5,20 @@ import logging
 import os
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import Any, Self, get_args
 
 from omni_head.api.background import CLOSE_TIMEOUT_S, BackgroundHead
 from omni_head.api.client import Client, stats_log
-from omni_head.deployment import Settings
+from omni_head.deployment import Settings, WorkerBackend
 from omni_pipeline import PipelineError
 from omni_pipeline.command import is_address
 from omni_pipeline.errors import Unavailable, unknown
 from omni_pipeline.loader import load_pipeline, parse_overrides
+from omni_pipeline.security.credentials import Credentials, check_secret, read_credentials
+from omni_pipeline.security.tls import Tls
 from omni_pipeline.spec import Pipeline, StageSpec
 
 Source = str | os.PathLike[str]
-_BACKENDS = ("process", "none")
 
 
 class Lifetime:
@@ -28,7 +29,9 @@ class Lifetime:
         model: Source | None = None,
         stage_overrides: Mapping[Any, Mapping[str, Any]] | str | None = None,
         coordinator: str | Sequence[str] | None = None,
-        worker_backend: Literal["process", "none"] | None = None,
+        worker_backend: WorkerBackend | None = None,
+        ray_address: str | None = None,
+        cluster_secret: str | None = None,
         init_timeout: float = 600,
         log_stats: bool = False,
         **engine_keywords: Any,
@@ -41,7 +44,7 @@ class Lifetime:
         if (source := pipeline or model) is None or (pipeline and model):
             raise PipelineError("give a pipeline or a model, and only one of them")
         self._pipeline = _load(os.fspath(source), stage_overrides, engine_keywords)
-        settings = _settings(coordinator, worker_backend, init_timeout)
+        settings = _settings(coordinator, worker_backend, ray_address, cluster_secret, init_timeout)
         if log_stats:
             stats_log.setLevel(logging.INFO)
             if not stats_log.hasHandlers():
@@ -61,7 +64,7 @@ class Lifetime:
         ready = self._background.ready
         if self._background.is_closing or not ready.done():
             return self._background.is_closing
-        return ready.exception() is not None or bool(ready.result().head.missing_stages)
+        return ready.exception() is not None or bool(ready.result().head.lost_stages)
 
     def __enter__(self) -> Self:
         self._wait_for_start()
@@ -112,18 +115,32 @@ def _load(source: str, given: Mapping[Any, Any] | str | None, keywords: dict[str
 
 
 def _settings(
-    coordinator: str | Sequence[str] | None, backend: Literal["process", "none"] | None, init_timeout: float
+    coordinator: str | Sequence[str] | None,
+    backend: WorkerBackend | None,
+    ray_address: str | None,
+    secret: str | None,
+    init_timeout: float,
 ) -> Settings:
     listed = coordinator.split(",") if isinstance(coordinator, str) else coordinator or ()
     coordinators = [address.strip() for address in listed]
     for address in coordinators:
         if not is_address(address):
             raise PipelineError(f'coordinator: expected HOST:PORT, got "{address}"')
-    backend = backend or ("none" if coordinators else "process")
-    if backend not in _BACKENDS:
-        raise PipelineError(unknown("worker_backend", backend, _BACKENDS))
+    backend = backend or ("ray" if ray_address else "none" if coordinators else "process")
+    if backend not in get_args(WorkerBackend):
+        raise PipelineError(unknown("worker_backend", backend, get_args(WorkerBackend)))
     if backend == "none" and not coordinators:
         raise PipelineError('worker_backend="none" needs a coordinator')
     if not (isinstance(init_timeout, int | float) and init_timeout > 0):
         raise PipelineError(f"init_timeout: expected a number of seconds, got {init_timeout!r}")
-    return Settings(backend, coordinators, init_timeout=init_timeout, log_level="warning")
+    return Settings(backend, ray_address, coordinators, _credentials(secret), init_timeout, "warning")
+
+
+def _credentials(secret: str | None) -> Credentials:
+    """What is not given comes from the same variables as the commands read."""
+    tls = Tls(*(os.environ.get(f"OMNI_GRPC_TLS_{part}") or None for part in ("CERT", "KEY", "CA")))
+    if secret is None:
+        return read_credentials(os.environ.get("OMNI_CLUSTER_SECRET_FILE"), tls)
+    if tls:
+        tls.context(is_server=False)
+    return Credentials(check_secret(secret, "cluster_secret"), grpc_tls=tls)

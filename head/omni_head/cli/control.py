@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from omni_head.cli.remote import ask_head, url_option
+from omni_head.cli.remote import Remote, remote_options
 from omni_head.cli.table import print_table
 from omni_head.control.orders import DEFAULT_TIMEOUT_S
 from omni_head.http.control import QUESTIONS
@@ -35,12 +35,12 @@ def order(describe: Callable[..., Fields | None]) -> None:
         "--timeout", type=click.FloatRange(0, min_open=True), default=DEFAULT_TIMEOUT_S, show_default=True
     )
     @click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
-    @url_option
+    @remote_options
     @functools.wraps(describe)
-    def send(stages: tuple[str, ...], timeout: float, as_json: bool, url: str, **arguments: Any) -> None:
+    def send(stages: tuple[str, ...], timeout: float, as_json: bool, head: Remote, **arguments: Any) -> None:
         fields = {"stages": stages or None, "timeout_s": timeout} | (describe(**arguments) or {})
         verb = "GET" if method in QUESTIONS else "POST"
-        answer = ask_head(verb, url, f"/admin/{method}", 2 * timeout + 10, json=fields)
+        answer = head.ask(verb, f"/admin/{method}", 2 * timeout + 10, json=fields)
         if as_json:
             click.echo(json.dumps(answer["results"], indent=2))
         else:
@@ -143,9 +143,9 @@ def collective_rpc(**fields: Any) -> Fields:
 def _question(name: str, state: str) -> click.Command:
     @click.command(name.replace("_", "-"), help=f"Say which stages are {state}. The status is 0 if any is.")
     @stage_option
-    @url_option
-    def ask(stages: tuple[str, ...], url: str) -> None:
-        answer = ask_head("GET", url, f"/admin/{name}", params=[("stages", stage) for stage in stages])
+    @remote_options
+    def ask(stages: tuple[str, ...], head: Remote) -> None:
+        answer = head.ask("GET", f"/admin/{name}", params=[("stages", stage) for stage in stages])
         rows = [(stage, "yes" if is_so else "no") for stage, is_so in answer["stages"].items()]
         print_table(("STAGE", state.upper()), rows)
         sys.exit(not answer[name])

@@ -1,38 +1,29 @@
 """What the commands that start a head share."""
 
 import asyncio
+import functools
 import resource
 import signal
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any, TypeVar
+from dataclasses import fields
+from typing import Any, TypeVar, get_args
 
 import click
 import msgspec
 import uvloop
 
+from omni_head.deployment import Settings, WorkerBackend
 from omni_loadbalancer.policies import DEFAULT_POLICY, POLICIES, find_policy
 from omni_pipeline import command
 from omni_pipeline.errors import PipelineError
 from omni_pipeline.loader import load_pipeline, parse_overrides
+from omni_pipeline.security.options import credentials_options
 from omni_pipeline.spec import Pipeline
 
 T = TypeVar("T")
 
 pipeline_argument = click.argument("source", metavar="PIPELINE")
-worker_backend_option = command.option(
-    "--worker-backend",
-    type=click.Choice(["process", "none"]),
-    default="process",
-    help="process: start num_replicas local replicas of each stage, and restart them. none: start none.",
-)
-coordinator_option = command.option(
-    "--coordinator",
-    "coordinators",
-    metavar="HOST:PORT[,...]",
-    callback=command.split_addresses,
-    help="Coordinators to use. Without any, the head embeds one.",
-)
 lb_policy_option = command.option(
     "--lb-policy",
     metavar="NAME",
@@ -43,8 +34,39 @@ init_timeout_option = command.option(
     type=click.FloatRange(0, min_open=True),
     default=600,
     metavar="SECONDS",
-    help="How long local replicas may take to load.",
+    help="How long the replicas that it starts may take to load.",
 )
+
+
+def settings_options(inner: Callable[..., None]) -> Callable[..., None]:
+    """They reach the command in its argument `settings`."""
+
+    @command.option(
+        "--worker-backend",
+        type=click.Choice(get_args(WorkerBackend)),
+        default="process",
+        help="Where to start each stage's replicas, and restart them: here, on Ray, or not at all.",
+    )
+    @command.option(
+        "--ray-address", metavar="HOST:PORT", help="Without it, Ray finds or starts a local cluster."
+    )
+    @command.option(
+        "--coordinator",
+        "coordinators",
+        metavar="HOST:PORT[,...]",
+        callback=command.split_addresses,
+        help="Coordinators to use. Without any, the head embeds one.",
+    )
+    @command.option("--coordinator-host", default="127.0.0.1", help="Address for the embedded coordinator.")
+    @init_timeout_option
+    @credentials_options
+    @command.log_level_option
+    @functools.wraps(inner)
+    def outer(**arguments: Any) -> None:
+        given = {each.name: arguments.pop(each.name) for each in fields(Settings) if each.name in arguments}
+        inner(**arguments, settings=Settings(**given))
+
+    return outer
 
 
 def read_pipeline(source: str, stage_overrides: str | None, lb_policy: str | None = None) -> Pipeline:

@@ -1,53 +1,75 @@
-"""The commands that talk to a running head."""
+"""How a command talks to a running head."""
 
 import asyncio
+import functools
+import ssl
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import quote
 
 import aiohttp
 import click
 
-from omni_head.cli.table import print_table
 from omni_pipeline import command
-
-_COLUMNS = ("id", "stage", "status", "address", "pid", "in_flight", "served", "note")
-
-url_option = command.option("--url", default="http://127.0.0.1:8000", help="The head.")
+from omni_pipeline.security.options import tls_options
+from omni_pipeline.security.tls import Tls
 
 
-@click.command()
-@url_option
-def status(url: str) -> None:
-    """List a running head's replicas."""
-    replicas = ask_head("GET", url, "/admin/replicas")["replicas"]
-    print_table([name.upper() for name in _COLUMNS], [[row[name] for name in _COLUMNS] for row in replicas])
-    if missing := ask_head("GET", url, "/ready")["stages_without_replica"]:
-        click.echo(f"\nNot ready: no replica is up for {', '.join(missing)}.")
+@dataclass(frozen=True)
+class Remote:
+    url: str
+    key: str | None = field(repr=False)
+    tls: ssl.SSLContext | None
+
+    def ask(self, method: str, path: str, timeout_s: float = 30, **content: Any) -> Any:
+        async def call() -> Any:
+            headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
+            timeout = aiohttp.ClientTimeout(total=timeout_s)
+            async with aiohttp.request(
+                method, self.url + path, headers=headers, timeout=timeout, ssl=self.tls or True, **content
+            ) as response:
+                return await response.json()
+
+        try:
+            answer = asyncio.run(call())
+        except aiohttp.ClientConnectorCertificateError as error:
+            problem = getattr(error.certificate_error, "verify_message", error)
+            raise click.ClickException(f"{self.url} is not trusted ({problem}); see --server-ca") from None
+        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError) as error:
+            if isinstance(error, aiohttp.ClientConnectorError):
+                raise self._no_head(error) from None
+            needs = "--client-cert" if self.url.startswith("https") else "https://"
+            raise click.ClickException(f"{self.url} has hung up; it may need {needs}") from None
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            raise self._no_head(error) from None
+        if isinstance(refusal := answer.get("error"), dict):
+            hint = " (--admin-key or OMNI_ADMIN_KEY)" if refusal["code"] == "invalid_api_key" else ""
+            raise click.ClickException(refusal["message"].partition("; send it as")[0] + hint)
+        return answer
+
+    def _no_head(self, error: Exception) -> click.ClickException:
+        return click.ClickException(
+            f"no head answers at {self.url}; is it running? ({str(error) or 'timed out'})"
+        )
 
 
-@click.command()
-@click.argument("replica")
-@url_option
-def drain(replica: str, url: str) -> None:
-    """Have REPLICA finish its work and exit."""
-    ask_head("POST", url, f"/admin/replicas/{quote(replica, safe='')}/drain")
-    click.echo(f"{replica} is draining.")
+def remote_options(inner: Callable[..., None]) -> Callable[..., None]:
+    """They reach the command in its argument `head`."""
 
+    @command.option("--url", default="http://127.0.0.1:8000", help="The head.")
+    @command.option("--admin-key", metavar="KEY", help="The head's, if it has one.")
+    @tls_options(
+        "tls",
+        *("--client-cert", "--client-key", "--server-ca"),
+        cert_help="A certificate to show to the head.",
+        ca_help="The authority that the head's certificate comes from.",
+    )
+    @command.reports_errors
+    @functools.wraps(inner)
+    def outer(url: str, admin_key: str | None, tls: Tls, **arguments: Any) -> None:
+        url = url if "://" in url else f"{'https' if tls else 'http'}://{url}"
+        key = next(iter((admin_key or "").split()), None)  # The head's own variable may hold several.
+        context = tls.context(is_server=False) if tls else None
+        inner(**arguments, head=Remote(url.rstrip("/").removesuffix("/v1"), key, context))
 
-def ask_head(method: str, url: str, path: str, timeout_s: float = 30, **content: Any) -> Any:
-    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-
-    async def call() -> Any:
-        timeout = aiohttp.ClientTimeout(total=timeout_s)
-        async with aiohttp.request(method, base + path, timeout=timeout, **content) as response:
-            return await response.json()
-
-    try:
-        answer = asyncio.run(call())
-    except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-        raise click.ClickException(
-            f"no head answers at {base}; is it running? ({error or 'timed out'})"
-        ) from None
-    if "error" in answer:
-        raise click.ClickException(answer["error"]["message"])
-    return answer
+    return outer

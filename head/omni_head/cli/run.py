@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Coroutine
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import click
 import msgspec
@@ -48,12 +48,9 @@ audio_option = click.option(
     type=click.Path(file_okay=False, path_type=Path),
     help="Save the outputs here. Without it, only media are saved, in ./",
 )
-@options.worker_backend_option
-@options.coordinator_option
 @options.lb_policy_option
 @command.stage_overrides_option
-@options.init_timeout_option
-@command.log_level_option
+@options.settings_options
 @command.reports_errors
 def run(
     source: str,
@@ -62,23 +59,19 @@ def run(
     prompt_file: Path | None,
     raw: bool,
     output_dir: Path | None,
-    worker_backend: Literal["process", "none"],
-    coordinators: list[str],
     lb_policy: str | None,
     stage_overrides: str | None,
-    init_timeout: float,
-    log_level: str,
+    settings: Settings,
 ) -> None:
     """Answer one prompt with PIPELINE, printing the text as it comes, or a file of them."""
     if (prompt is None and audio is None) == (prompt_file is None):
         raise click.UsageError("give --prompt or --audio, or else --input")
     if prompt_file and not output_dir:
         raise click.UsageError("--input needs --output-dir")
-    if worker_backend == "none" and not coordinators:
+    if settings.worker_backend == "none" and not settings.coordinators:
         raise click.UsageError("--worker-backend none needs --coordinator")
-    command.start_logging("head", log_level)
+    command.start_logging("head", settings.log_level)
     pipeline = options.read_pipeline(source, stage_overrides, lb_policy)
-    settings = Settings(worker_backend, coordinators, init_timeout=init_timeout, log_level=log_level)
     try:
         if output_dir:
             output_dir.mkdir(parents=True, exist_ok=True)

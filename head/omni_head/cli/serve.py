@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
+import os
 import signal
 from contextlib import AsyncExitStack
 from tempfile import TemporaryDirectory
-from typing import Literal
 
 import click
 
@@ -13,10 +13,15 @@ from omni_coordinator.server import DEFAULT_PORT
 from omni_head.cli import options
 from omni_head.deployment import Deployment, Settings, deploy
 from omni_head.head import Head
+from omni_head.http.doors import Doors
 from omni_head.http.server import serve_http
 from omni_head.http.siblings import Siblings
 from omni_head.launchers.heads import Brief, MoreHeads
 from omni_pipeline import command
+from omni_pipeline.errors import PipelineError
+from omni_pipeline.security.credentials import is_loopback
+from omni_pipeline.security.options import tls_options
+from omni_pipeline.security.tls import Tls
 from omni_pipeline.spec import Pipeline
 
 log = logging.getLogger(__name__)
@@ -33,13 +38,25 @@ log = logging.getLogger(__name__)
     metavar="N",
     help="How many heads share that port. Each uses one core at most.",
 )
-@options.worker_backend_option
-@options.coordinator_option
-@command.option("--coordinator-host", default="127.0.0.1", help="Address for the embedded coordinator.")
-@command.option("--coordinator-port", type=command.PORT, default=DEFAULT_PORT, help="Its gRPC port.")
+@command.option("--api-key", "api_keys", multiple=True, metavar="KEY", help="For /v1. May be repeated.")
+@command.option(
+    "--admin-key",
+    "admin_keys",
+    multiple=True,
+    metavar="KEY",
+    help="For /admin, which otherwise answers only on loopback. May be repeated.",
+)
+@tls_options(
+    "tls",
+    *("--tls-cert", "--tls-key", "--tls-client-ca"),
+    cert_help="Serve HTTPS with this certificate.",
+    ca_help="Let in only clients with a certificate from this authority.",
+)
+@command.option(
+    "--coordinator-port", type=command.PORT, default=DEFAULT_PORT, help="The embedded coordinator's port."
+)
 @options.lb_policy_option
 @command.stage_overrides_option
-@options.init_timeout_option
 @command.option(
     "--drain-grace",
     type=click.FloatRange(0),
@@ -47,52 +64,65 @@ log = logging.getLogger(__name__)
     metavar="SECONDS",
     help="How long running requests get after SIGTERM.",
 )
-@command.log_level_option
+@options.settings_options
 @command.reports_errors
 def serve(
     source: str,
     host: str,
     port: int,
     api_server_count: int,
-    worker_backend: Literal["process", "none"],
-    coordinators: list[str],
-    coordinator_host: str,
-    coordinator_port: int,
+    api_keys: tuple[str, ...],
+    admin_keys: tuple[str, ...],
+    tls: Tls,
     lb_policy: str | None,
     stage_overrides: str | None,
-    init_timeout: float,
     drain_grace: float,
-    log_level: str,
+    settings: Settings,
 ) -> None:
     """Serve PIPELINE over an OpenAI-compatible HTTP API."""
-    command.start_logging("head", log_level)
+    command.start_logging("head", settings.log_level)
     pipeline = options.read_pipeline(source, stage_overrides, lb_policy)
-    settings = Settings(
-        worker_backend, coordinators, coordinator_host, coordinator_port, init_timeout, log_level
-    )
-    options.run_loop(_serve(pipeline, settings, host, port, api_server_count, drain_grace))
+    for variable in ("OMNI_API_KEY", "OMNI_ADMIN_KEY"):
+        if not os.environ.get(variable, "unset").strip():  # click takes that for no key at all.
+            raise PipelineError(f"{variable} is empty; unset it if there is to be no key")
+    doors = Doors(api_keys, admin_keys, tls)
+    options.run_loop(_serve(pipeline, settings, host, port, doors, api_server_count, drain_grace))
 
 
 async def _serve(
-    pipeline: Pipeline, settings: Settings, host: str, port: int, count: int, drain_grace: float
+    pipeline: Pipeline, settings: Settings, host: str, port: int, doors: Doors, count: int, drain_grace: float
 ) -> None:
     signals = command.stop_signals()
     async with deploy(pipeline, settings) as deployment, AsyncExitStack() as stack:
-        head, coordinators = deployment.head, list(deployment.coordinators)
-        siblings = Siblings(head)
+        head, siblings = deployment.head, Siblings(deployment)
         if count > 1:
             folder = stack.enter_context(TemporaryDirectory(prefix="omnifleet-"))
-            siblings = Siblings(head, 0, count, folder)
+            siblings = Siblings(deployment, 0, count, folder)
             await stack.enter_async_context(siblings.answering())
-        port = await stack.enter_async_context(serve_http(siblings, host, port))
-        has_launcher, level = deployment.launcher is not None, settings.log_level
-        brief = Brief(coordinators, has_launcher, host, port, drain_grace, level, siblings.folder, count)
-        others = MoreHeads(pipeline, brief)
+            if deployment.scaler:
+                deployment.scaler.gather_needs = siblings.gather_needs
+        port = await stack.enter_async_context(serve_http(siblings, host, port, doors))
+        brief = Brief(
+            pipeline=pipeline,
+            coordinators=head.coordinators.addresses,
+            credentials=settings.credentials,
+            has_launcher=deployment.launcher is not None,
+            host=host,
+            port=port,
+            doors=doors,
+            drain_grace_s=drain_grace,
+            log_level=settings.log_level,
+            folder=siblings.folder,
+            count=count,
+        )
+        others = MoreHeads(brief)
         stack.push_async_callback(others.stop)
         command.settle_garbage_collector()
-        url = f"http://{command.join_address(host, port)}"
+        url = f"{'https' if doors.tls else 'http'}://{command.join_address(host, port)}"
         log.info('serving "%s" on %s%s', pipeline.name, url, f" with {count} heads" if count > 1 else "")
-        log.info("replicas join with --coordinator %s", ",".join(coordinators))
+        log.info("replicas join with --coordinator %s", head.coordinators)
+        if not (doors.api_keys or doors.tls.ca or is_loopback(host)):
+            log.warning("there is no --api-key, so whoever reaches %s may use the models", url)
         if await options.unless_signalled(_keep_serving(deployment, others, url), signals) is signal.SIGTERM:
             await options.unless_signalled(_drain(head, others, drain_grace), signals)
 
@@ -100,7 +130,7 @@ async def _serve(
 async def _keep_serving(deployment: Deployment, others: MoreHeads, url: str) -> None:
     await others.start()
     await deployment.start_replicas()
-    await deployment.head.until(lambda: not deployment.head.missing_stages)
+    await deployment.head.until(lambda: not deployment.head.lost_stages)
     log.info("ready: %s/v1", url)
     await asyncio.Future()
 

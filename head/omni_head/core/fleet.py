@@ -124,6 +124,7 @@ class Fleet:
             member.pool.evictions += not has_left
             log.log(logging.INFO if has_left else logging.WARNING, "%s is down: %s", member.id, member.reason)
         member.link, member.session, member.others, member.is_quiet = Link.NONE, None, wire.Others(), False
+        member.idle = 0
         member.redial_at = now + min(now - member.down_since, _LONGEST_REDIAL_PAUSE_S)
         self._to_flush.pop(member, None)
         self._actions.append(HangUp(member.id))
@@ -200,6 +201,8 @@ class Fleet:
                 self._on_settings(member.pool.stage.name, message.settings, now)
             case wire.Result() if message.call in member.calls:
                 member.calls[message.call] = message.outcome
+            case wire.Idle():
+                member.idle = message.count
             case wire.Draining():
                 member.registered = pb.STATUS_DRAINING
             case wire.Goodbye():

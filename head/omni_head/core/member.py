@@ -63,6 +63,8 @@ class Member:
     """The runs whose payloads it holds for this head."""
     pinned: int = 0
     others: Others = field(default_factory=Others)
+    idle: int = 0
+    """How many of `runs` waited for input when it last looked."""
     capacity: int = 0
     takes_work: bool = False
     """Whenever it has a free slot. Its pool keeps this up to date."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from operator import attrgetter
 
 from omni_head.core import payloads, recovery
+from omni_head.core.demand import Demand
 from omni_head.core.member import Member
 from omni_head.core.request import Run
 from omni_head.core.view import View
@@ -32,6 +33,9 @@ class StagePool:
         """A launcher replaces each replica that leaves."""
         self.asked_for = 0
         """Replicas that a launcher is starting, which may not have registered yet."""
+        self.grows_on_demand = stage.autoscale is not None
+        """A request that finds no replica has thereby asked for one."""
+        self.demand = Demand(stage.target_load)
         self.starting_seen_at = float("-inf")
         self.settings: Settings = {}
         self.wishes = Wishes(self.settings)

@@ -12,7 +12,7 @@ import msgspec
 from omni_pipeline import Chunk, OmniError, Progress, Prompt, SamplingParams
 from omni_pipeline.route import Route, Step
 from omni_pipeline.spec import FinishReason, Recovery
-from omni_wire.messages import Done, Usage
+from omni_wire.messages import CALLER, Done, Usage
 
 if TYPE_CHECKING:
     from omni_head.core.member import Member
@@ -33,10 +33,6 @@ class Job(msgspec.Struct, frozen=True):
     trace_headers: dict[str, str] | None = None
     index: int = 0
     """Its place among the jobs that one caller sent together."""
-
-
-CALLER = "<caller>"
-"""Among a step's inputs, this is a prompt that arrives in pieces."""
 
 
 class Phase(Enum):

@@ -8,11 +8,11 @@ import itertools
 from collections.abc import Iterable, Sequence
 from random import Random
 
-from omni_head.core import checks, payloads, recovery, watchdog, work
+from omni_head.core import checks, demand, payloads, recovery, watchdog, work
 from omni_head.core.fleet import Action, Fleet
 from omni_head.core.member import Member
 from omni_head.core.pool import StagePool
-from omni_head.core.request import CALLER, Attempt, Delivery, Job, Phase, Request, Run, StreamedPrompt
+from omni_head.core.request import Attempt, Delivery, Job, Phase, Request, Run, StreamedPrompt
 from omni_head.core.submitting import asked_of, submit_for
 from omni_loadbalancer.policies import DEFAULT_POLICY, find_policy
 from omni_pipeline import Chunk, Progress
@@ -102,7 +102,7 @@ class Scheduler:
             run = request.runs[stage.name] = Run(request, step, self.pools[stage.name], params, stage.name)
             if not step.inputs:
                 self._enqueue(run, now)
-            elif CALLER in step.inputs:
+            elif wire.CALLER in step.inputs:
                 request.streamed = StreamedPrompt(request)
         self._dispatch(now)
         return request
@@ -160,11 +160,12 @@ class Scheduler:
         missed = self._pulse.missed(now, self.fleet.heartbeat_s)
         self.fleet.tick(now, missed)
         for pool in self.pools.values():
-            if pool.asked_for:
+            if pool.asked_for or (pool.grows_on_demand and not pool.up):
                 pool.starting_seen_at = now
         for request in list(self.requests):
             self._watch(request, now, missed)
         self._dispatch(now)
+        demand.measure(self.pools.values(), self.requests, now)
 
     def take_actions(self) -> list[Action]:
         return self.fleet.take_actions()
@@ -176,7 +177,7 @@ class Scheduler:
     # Starting attempts
 
     def _enqueue(self, run: Run, now: float) -> None:
-        run.phase, run.queued_at = Phase.QUEUED, now
+        run.phase, run.queued_at, run.pool.demand.wanted_at = Phase.QUEUED, now, now
         run.starved_since = None if run.pool.could_serve(run) else now
         run.pool.enqueue(run)
 

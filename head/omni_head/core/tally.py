@@ -12,6 +12,7 @@ from omni_head.core.pool import StagePool
 from omni_pipeline.errors import OmniError
 
 BOUNDS_S = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_LONGEST_SCRAPE_S = 60
 
 
 class Tally(msgspec.Struct):
@@ -35,6 +36,7 @@ class StageReading(msgspec.Struct):
     running: int
     failovers: int
     evictions: int
+    replicas_needed: float
 
 
 class Reading(msgspec.Struct):
@@ -42,7 +44,7 @@ class Reading(msgspec.Struct):
     stages: dict[str, StageReading]
 
 
-def take_reading(tally: Tally, pools: Iterable[StagePool]) -> Reading:
+def take_reading(tally: Tally, pools: Iterable[StagePool], now: float) -> Reading:
     stages = {}
     for pool in pools:
         statuses = Counter(member.status for member in pool.members.values())
@@ -52,5 +54,6 @@ def take_reading(tally: Tally, pools: Iterable[StagePool]) -> Reading:
             sum(len(member.runs) for member in pool.members.values()),
             pool.failovers,
             pool.evictions,
+            pool.demand.need(now).with_token(_LONGEST_SCRAPE_S),
         )
     return Reading(tally, stages)

@@ -1,14 +1,22 @@
 """The routes that describe the head and its fleet."""
 
 import time
-from typing import Any
+from typing import Annotated, Any, Literal
 
+import msgspec
 from aiohttp import web
 
+from omni_head.http.bodies import read_object
 from omni_head.http.exchange import Exchange, json_response
 from omni_head.reports import SUMMED, Row
+from omni_head.validation import Strict, convert
+from omni_pipeline.errors import NotFound, PipelineError
 
 _STARTED_AT = int(time.time())
+
+
+class _Size(Strict):
+    replicas: Annotated[int, msgspec.Meta(ge=0, le=1024)] | Literal["auto"]
 
 
 async def health(exchange: Exchange) -> web.Response:
@@ -50,6 +58,16 @@ async def requests(exchange: Exchange) -> web.Response:
 async def drain(exchange: Exchange, replica_id: str) -> web.Response:
     await exchange.head.drain_replica(replica_id)
     return json_response({"id": replica_id, "status": "draining"}, 202)
+
+
+async def scale(exchange: Exchange, stage: str) -> web.Response:
+    try:
+        stage = exchange.head.pipeline.stage(stage).name
+    except PipelineError as error:
+        raise NotFound(str(error)) from None
+    size = convert(read_object(await exchange.read()), _Size).replicas
+    before = await exchange.siblings.scale(stage, None if size == "auto" else size)
+    return json_response({"stage": stage, "replicas": size, "before": before}, 202)
 
 
 def _model(name: str) -> dict[str, Any]:

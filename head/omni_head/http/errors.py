@@ -5,12 +5,15 @@ import logging
 import msgspec
 from aiohttp import web
 
+from omni_head.http.doors import Forbidden, Unauthorized
 from omni_pipeline import errors
 
 log = logging.getLogger(__name__)
 
 _STATUS = {
     errors.InvalidRequest: 400,
+    Unauthorized: 401,
+    Forbidden: 403,
     errors.NotFound: 404,
     errors.Overloaded: 429,
     errors.Unavailable: 503,
@@ -47,6 +50,8 @@ def error_response(error: Exception) -> web.Response:
     response = web.Response(status=status, body=body, content_type="application/json")
     if status in (429, 503):
         response.headers["Retry-After"] = "1"
+    elif status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
     elif isinstance(error, errors.StageFailed | errors.TimedOut):
         # The head has already tried all that could help. OpenAI's clients would send it twice more.
         response.headers["x-should-retry"] = "false"

@@ -17,6 +17,7 @@ _BOUNDS = [*map(floatToGoString, BOUNDS_S), "+Inf"]
 _OF_A_STAGE = (
     (GaugeMetricFamily, "queued", "Requests that wait for a slot or a replica."),
     (GaugeMetricFamily, "running", "Requests on a replica."),
+    (GaugeMetricFamily, "replicas_needed", "For this head's requests. Sum it over heads, and round up."),
     (CounterMetricFamily, "failovers", "Requests moved off a replica that was lost or had stalled."),
     (CounterMetricFamily, "evictions", "Replicas that went down other than by draining."),
 )

@@ -1,6 +1,7 @@
 """The routes, and the socket that they are served on."""
 
 import asyncio
+import logging
 import os
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -8,15 +9,21 @@ from contextlib import asynccontextmanager
 from functools import partial
 
 from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
 
 from omni_head.control.orders import ORDERS
 from omni_head.http import admin, audio, chat, completions, control, embeddings, images, metrics
+from omni_head.http.doors import Doors
 from omni_head.http.errors import error_response
 from omni_head.http.exchange import Exchange
 from omni_head.http.siblings import Siblings
 from omni_head.planning import Planner
 from omni_pipeline.command import join_address
 from omni_pipeline.errors import NotFound, PipelineError
+
+log = logging.getLogger(__name__)
+# aiohttp would log a request that it cannot parse, with whatever key or prompt is in the line at fault.
+log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError)))
 
 MAX_BODY_BYTES = 64 << 20
 _LAST_WRITES_S = 1.5  # aiohttp waits this long twice.
@@ -40,6 +47,7 @@ ROUTES: dict[str, tuple[str, Handler]] = {
     "/admin/replicas": ("GET", admin.replicas),
     "/admin/requests": ("GET", admin.requests),
     "/admin/replicas/([^/]+)/drain": ("POST", admin.drain),
+    "/admin/stages/([^/]+)/scale": ("POST", admin.scale),
     "/admin/is_paused": ("GET", control.is_paused),
     "/admin/is_sleeping": ("GET", control.is_sleeping),
     **{
@@ -50,16 +58,18 @@ _PLAIN_ROUTES = {path: route for path, route in ROUTES.items() if "(" not in pat
 
 
 @asynccontextmanager
-async def serve_http(siblings: Siblings, host: str, port: int) -> AsyncIterator[int]:
+async def serve_http(siblings: Siblings, host: str, port: int, doors: Doors) -> AsyncIterator[int]:
     """Yields the port. 0 takes a free one."""
     head, loop, is_shared = siblings.head, asyncio.get_running_loop(), siblings.count > 1
     # aiohttp's low-level server: an Application and its router are a large share of a small request.
     server = web.Server(
-        partial(_answer, Planner(head), siblings),
+        partial(_answer, Planner(head), siblings, doors),
         request_factory=partial(web.BaseRequest, loop=loop, client_max_size=MAX_BODY_BYTES),
         handler_cancellation=True,  # A client that goes away cancels its handler, which aborts its request.
         access_log=None,
+        logger=log,
     )
+    tls = doors.tls.context(is_server=True) if doors.tls else None
     runner = web.ServerRunner(server, shutdown_timeout=_LAST_WRITES_S)
     await runner.setup()
     try:
@@ -68,7 +78,7 @@ async def serve_http(siblings: Siblings, host: str, port: int) -> AsyncIterator[
                 probe = await loop.create_server(asyncio.Protocol, host, port, start_serving=False)
                 port = probe.sockets[0].getsockname()[1]
                 probe.close()
-            await web.TCPSite(runner, host, port, backlog=4096, reuse_port=is_shared).start()
+            await web.TCPSite(runner, host, port, backlog=4096, reuse_port=is_shared, ssl_context=tls).start()
         except OSError as error:
             reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
             raise PipelineError(f"cannot listen on {join_address(host, port)}: {reason}") from None
@@ -78,9 +88,12 @@ async def serve_http(siblings: Siblings, host: str, port: int) -> AsyncIterator[
         await runner.cleanup()
 
 
-async def _answer(planner: Planner, siblings: Siblings, http: web.BaseRequest) -> web.StreamResponse:
+async def _answer(
+    planner: Planner, siblings: Siblings, doors: Doors, http: web.BaseRequest
+) -> web.StreamResponse:
     exchange = Exchange(planner, siblings, http)
     try:
+        doors.check(http)
         handler, captured = _find_route(http.method, http.path)
         if "Expect" in http.headers and http.transport:  # curl waits for this before it sends a large body.
             http.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")

@@ -1,34 +1,61 @@
-"""Heads that share a port read each other's reports, so that any of them can answer for all."""
+"""Heads that share a port put questions to each other, so that any of them can answer for all."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import msgspec
 
+from omni_head.core.demand import Need
+from omni_head.deployment import Deployment
 from omni_head.head import Head
 from omni_head.reports import REPORTS
-from omni_pipeline.errors import PipelineError
+from omni_pipeline.errors import InvalidRequest, OmniError, PipelineError, Unavailable
 
 _PATIENCE_S = 2
+_ERRORS = {kind.code: kind for kind in OmniError.__subclasses__()}
+
+
+class _Answer(msgspec.Struct):
+    value: Any = None
+    error: tuple[str, str, str | None] | None = None
 
 
 @dataclass(frozen=True)
 class Siblings:
-    head: Head
+    deployment: Deployment
     index: int = 0
     count: int = 1
     folder: str = ""
     """Holds a socket for each. Only this user may enter it."""
 
-    async def gather(self, topic: str) -> dict[int, Any]:
+    @property
+    def head(self) -> Head:
+        return self.deployment.head
+
+    async def gather(self, topic: str, *arguments: Any) -> dict[int, Any]:
         """The report of each head that answers, this one's first."""
         others = [index for index in range(self.count) if index != self.index]
-        answers = await asyncio.gather(*(self._ask(index, topic) for index in others))
-        theirs = {index: answer for index, answer in zip(others, answers, strict=True) if answer is not None}
-        return {self.index: REPORTS[topic](self.head)} | theirs
+        answers = await asyncio.gather(*(self._ask(index, topic, arguments) for index in others))
+        theirs = {index: answer.value for index, answer in zip(others, answers, strict=True) if answer}
+        return {self.index: self._handler(topic)(*arguments)} | theirs
+
+    async def gather_needs(self) -> list[dict[str, Need]]:
+        return msgspec.convert(list((await self.gather("needs")).values()), list[dict[str, Need]])
+
+    async def scale(self, stage: str, count: int | None) -> Any:
+        """Only the first head has a launcher."""
+        if self.index == 0:
+            return self._scale(stage, count)
+        if (answer := await self._ask(0, "scale", (stage, count))) is None:
+            raise Unavailable("the first head on this port does not answer")
+        if answer.error:
+            code, message, param = answer.error
+            raise _ERRORS[code](message, param=param)
+        return answer.value
 
     @asynccontextmanager
     async def answering(self) -> AsyncIterator[None]:
@@ -39,20 +66,31 @@ class Siblings:
         with closing(server):
             yield
 
+    def _scale(self, stage: str, count: int | None) -> int:
+        if self.deployment.scaler is None:
+            raise InvalidRequest("this head starts no replicas; scale them where they are started")
+        return self.deployment.scaler.set(self.head.pipeline.stage(stage), count)
+
+    def _handler(self, topic: str) -> Callable[..., Any]:
+        return self._scale if topic == "scale" else partial(REPORTS[topic], self.head)
+
     def _path(self, index: int) -> str:
         return f"{self.folder}/{index}"
 
-    async def _ask(self, index: int, topic: str) -> Any:
+    async def _ask(self, index: int, topic: str, arguments: tuple[Any, ...]) -> _Answer | None:
         with suppress(OSError, msgspec.DecodeError):
             async with asyncio.timeout(_PATIENCE_S):
                 reader, writer = await asyncio.open_unix_connection(self._path(index))
                 with closing(writer):
-                    writer.write(f"{topic}\n".encode())
-                    return msgspec.json.decode(await reader.read())
+                    writer.write(msgspec.json.encode([topic, *arguments]) + b"\n")
+                    return msgspec.json.decode(await reader.read(), type=_Answer)
         return None
 
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with closing(writer), suppress(OSError):
-            topic = await asyncio.wait_for(reader.readline(), _PATIENCE_S)
-            if report := REPORTS.get(topic.decode().strip()):
-                writer.write(msgspec.json.encode(report(self.head)))
+        with closing(writer), suppress(OSError, ValueError):
+            topic, *arguments = msgspec.json.decode(await asyncio.wait_for(reader.readline(), _PATIENCE_S))
+            try:
+                answer = _Answer(self._handler(topic)(*arguments))
+            except OmniError as error:
+                answer = _Answer(error=(error.code, str(error), error.param))
+            writer.write(msgspec.json.encode(answer))

@@ -6,24 +6,23 @@ from pathlib import Path
 from omni_pipeline.spec import Pipeline, StageSpec
 
 
-def assign_devices(pipeline: Pipeline, stage: StageSpec) -> list[list[str] | None]:
-    """For each replica, its CUDA_VISIBLE_DEVICES, or None to leave that as it is.
+def share_of(stage: StageSpec, index: int) -> list[str]:
+    """The stage's GPUs are split evenly, or shared in turn if there are fewer than replicas."""
+    devices = stage.device_list
+    each = max(len(devices) // max(stage.most_replicas, 1), 1)
+    return devices[index * each % len(devices) :][:each] if devices else []
 
-    The GPUs are split evenly, or shared in turn if there are fewer than replicas. Numbers count
-    within the head's own CUDA_VISIBLE_DEVICES.
-    """
-    devices, replicas = stage.device_list, stage.num_replicas
-    if not (devices and replicas):
-        return [None] * replicas
-    visible = _visible()
-    if visible is not None:
-        for device in devices:
-            if device.isdecimal() and int(device) >= len(visible):
-                problem = f"devices: there is no GPU {device} in CUDA_VISIBLE_DEVICES={','.join(visible)}"
-                raise pipeline.error(stage, ("devices",), problem)
-        devices = [visible[int(device)] if device.isdecimal() else device for device in devices]
-    each = max(len(devices) // replicas, 1)
-    return [devices[index * each % len(devices) :][:each] for index in range(replicas)]
+
+def assign_devices(pipeline: Pipeline, stage: StageSpec, index: int) -> list[str] | None:
+    """A replica's CUDA_VISIBLE_DEVICES, or None to leave that as it is. Numbers count within the head's."""
+    devices, visible = share_of(stage, index), _visible()
+    if visible is None or not devices:
+        return devices or None
+    for device in stage.device_list:
+        if device.isdecimal() and int(device) >= len(visible):
+            problem = f"devices: there is no GPU {device} in CUDA_VISIBLE_DEVICES={','.join(visible)}"
+            raise pipeline.error(stage, ("devices",), problem)
+    return [visible[int(device)] if device.isdecimal() else device for device in devices]
 
 
 def default_devices() -> list[str]:

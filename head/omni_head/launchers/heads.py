@@ -1,6 +1,6 @@
 """Keeps more heads running on the first one's port. The kernel spreads connections over them.
 
-Each one's standard input is a socket. It reads the pipeline and a Brief from that, writes LISTENING, and
+Each one's standard input is a socket. It reads a Brief from that, writes LISTENING, and
 ends when the socket closes.
 """
 
@@ -12,10 +12,12 @@ from contextlib import closing, suppress
 
 import msgspec
 
+from omni_head.http.doors import Doors
 from omni_head.launchers.process import describe_ending, isolated_python
 from omni_pipeline.errors import PipelineError
+from omni_pipeline.security.credentials import Credentials
 from omni_pipeline.spec import Pipeline
-from omni_wire.launch import encode_pipeline
+from omni_wire.launch import encode_opening
 
 log = logging.getLogger(__name__)
 
@@ -26,10 +28,13 @@ _RESTART_PAUSE_S = 1
 
 
 class Brief(msgspec.Struct, frozen=True):
+    pipeline: Pipeline
     coordinators: list[str]
+    credentials: Credentials
     has_launcher: bool
     host: str
     port: int
+    doors: Doors
     drain_grace_s: float
     log_level: str
     folder: str
@@ -38,8 +43,7 @@ class Brief(msgspec.Struct, frozen=True):
 
 
 class MoreHeads:
-    def __init__(self, pipeline: Pipeline, brief: Brief) -> None:
-        self._pipeline = encode_pipeline(pipeline)
+    def __init__(self, brief: Brief) -> None:
         self._briefs = [msgspec.structs.replace(brief, index=index) for index in range(1, brief.count)]
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         self._tasks: list[asyncio.Task[None]] = []
@@ -89,7 +93,7 @@ class MoreHeads:
             with closing(writer), suppress(ConnectionError):
                 if self._is_draining:
                     process.terminate()
-                writer.write(self._pipeline + msgspec.json.encode(brief) + b"\n")
+                writer.write(encode_opening(brief))
                 while await reader.read(len(LISTENING)):
                     self._listening.add(brief.index)
                     if len(self._listening) == len(self._briefs):

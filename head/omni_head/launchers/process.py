@@ -1,4 +1,4 @@
-"""One `omni-replica` process on this machine."""
+"""`omni-replica` processes on this machine."""
 
 import asyncio
 import os
@@ -7,16 +7,18 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Self
 
+from omni_head.launchers.devices import assign_devices, default_devices
+from omni_pipeline.catalog import missing_extras
 from omni_pipeline.errors import PipelineError
-from omni_pipeline.spec import Pipeline, StageSpec
-from omni_wire.launch import MAY_LOAD, decode_progress, encode_pipeline
+from omni_pipeline.spec import Pipeline
+from omni_wire.launch import MAY_LOAD, Assignment, decode_progress, encode_opening
 
 _EXIT_TIMEOUT_S = 3
 _STDERR = 2
+_HEADS_OWN = ("HOST", "PORT", "ADVERTISE", "HEALTH_PORT", "PAYLOAD_PORT", "API_KEY", "ADMIN_KEY")
 
 
 def isolated_python() -> list[str]:
@@ -28,14 +30,32 @@ def describe_ending(status: int) -> str:
     return f"exited with status {status}" if status >= 0 else f"ended: {signal.strsignal(-status)}"
 
 
+class ProcessBackend:
+    def __init__(self, pipeline: Pipeline) -> None:
+        stages = [stage for stage in pipeline.stages if stage.most_replicas]
+        for stage in stages:
+            assign_devices(pipeline, stage, 0)
+        if problem := missing_extras(stage.engine for stage in stages):
+            raise PipelineError(problem)
+
+    def placing(self, assignment: Assignment) -> str:
+        return "starting"
+
+    async def spawn(self, assignment: Assignment, index: int) -> "ReplicaProcess":
+        pipeline = assignment.pipeline
+        devices = assign_devices(pipeline, pipeline.stage(assignment.stage), index)
+        return await ReplicaProcess.spawn(assignment, "127.0.0.1", devices)
+
+
 class ReplicaProcess:
     def __init__(
         self,
-        stage: StageSpec,
+        stage: str,
+        gpus: list[str],
         process: subprocess.Popen[bytes],
         line: tuple[asyncio.StreamReader, asyncio.StreamWriter],
     ) -> None:
-        self.pid = process.pid
+        self.gpus = gpus
         self._stage = stage
         self._process = process
         self._reader, self._writer = line
@@ -45,18 +65,10 @@ class ReplicaProcess:
         threading.Thread(target=self._reap, args=[asyncio.get_running_loop()], daemon=True).start()
 
     @classmethod
-    async def spawn(
-        cls,
-        pipeline: Pipeline,
-        stage: StageSpec,
-        coordinators: Sequence[str],
-        devices: list[str] | None,
-        log_level: str,
-    ) -> Self:
-        # These describe the head's own socket.
-        environment = {
-            k: v for k, v in os.environ.items() if k not in ("OMNI_HOST", "OMNI_PORT", "OMNI_ADVERTISE")
-        }
+    async def spawn(cls, assignment: Assignment, host: str, devices: list[str] | None) -> Self:
+        environment = dict(os.environ)
+        for name in _HEADS_OWN:
+            environment.pop(f"OMNI_{name}", None)
         # Idle OpenMP threads otherwise spin, and take the cores from the other stages on this machine.
         environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         if devices is not None:
@@ -67,8 +79,9 @@ class ReplicaProcess:
             # uvloop's own subprocesses run Python between fork and exec, which deadlocks beside threads.
             process = subprocess.Popen(
                 [
-                    *(*isolated_python(), "omni_replica", pipeline.origin.source, "--stage", stage.name),
-                    *("--coordinator", ",".join(coordinators), "--log-level", log_level),
+                    *(*isolated_python(), "omni_replica", assignment.pipeline.origin.source),
+                    *("--stage", assignment.stage, "--coordinator", ",".join(assignment.coordinators)),
+                    *("--host", host, "--log-level", assignment.log_level),
                     *("--launcher-fd", str(theirs.fileno())),
                 ],
                 env=environment,
@@ -77,18 +90,15 @@ class ReplicaProcess:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the head, which then stops its replicas in order.
             )
-        line[1].write(encode_pipeline(pipeline))
-        return cls(stage, process, line)
+        line[1].write(encode_opening(assignment))
+        return cls(assignment.stage, devices or default_devices(), process, line)
 
     async def next_step(self) -> None:
-        """Waits until it has checked its arguments, or the second time, until it is up."""
         line = b""
         with suppress(ConnectionError):
             line = await self._reader.readline()
         if not line:
-            raise PipelineError(
-                f'stage "{self._stage.name}" failed to load: its process {await self.ending()}'
-            )
+            raise PipelineError(f'stage "{self._stage}" failed to load: its process {await self.ending()}')
         self._hears_signals = True
         if (progress := decode_progress(line)).step == "failed":
             raise PipelineError(progress.error)
@@ -96,12 +106,14 @@ class ReplicaProcess:
     def allow_load(self) -> None:
         self._writer.write(MAY_LOAD)
 
+    def drain(self) -> None:
+        self._process.send_signal(signal.SIGTERM if self._hears_signals else signal.SIGKILL)
+
     async def ending(self) -> str:
         await self._exited.wait()
         return describe_ending(self._process.returncode)
 
     async def stop(self) -> None:
-        """Ends it, and any process that it has started."""
         try:
             with suppress(ProcessLookupError, TimeoutError):
                 self._process.send_signal(signal.SIGINT if self._hears_signals else signal.SIGKILL)

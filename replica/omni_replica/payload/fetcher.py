@@ -2,6 +2,7 @@
 
 import logging
 import socket
+import ssl
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -41,8 +42,8 @@ class _Line:
 class Fetcher:
     """For any thread. `named` has the transport of each input that names one."""
 
-    def __init__(self, named: Mapping[str, str], timeout_s: float) -> None:
-        self._named, self._timeout_s = named, timeout_s
+    def __init__(self, named: Mapping[str, str], timeout_s: float, tls: ssl.SSLContext | None) -> None:
+        self._named, self._timeout_s, self._tls = named, timeout_s, tls
         self._transports = {name: load_transport(name) for name in {*BUILTIN_TRANSPORTS, *named.values()}}
         self._lines = Spares(_Line.hang_up, _IDLE_S, _MAX_IDLE_CONNECTIONS)
         self._announced: set[tuple[str, str]] = set()
@@ -106,4 +107,5 @@ class Fetcher:
                 return local
             local.close()
         host, _, port = parcel.address.rpartition(":")
-        return socket.create_connection((host.strip("[]"), int(port)), self._timeout_s)
+        remote = socket.create_connection((host.strip("[]"), int(port)), self._timeout_s)
+        return self._tls.wrap_socket(remote) if self._tls else remote

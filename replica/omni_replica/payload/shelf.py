@@ -3,12 +3,13 @@
 import logging
 import secrets
 import socket
+import ssl
 import sys
 import threading
 import time
 import weakref
 from collections.abc import Collection
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import Any
 
 from omni_pipeline.catalog import BUILTIN_TRANSPORTS
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _SPARE_S = 2 * MAPPED_S  # CUDA wants a block unmapped everywhere before it is freed.
 _PATIENCE_S = 30
+_HANDSHAKE_S = 3
 _MAX_CONNECTIONS = 256
 
 
@@ -37,8 +39,14 @@ class Shelf:
     """Listens from the start, on threads of its own. `plugins` are the transports that its readers name."""
 
     def __init__(
-        self, listen_on: tuple[str, int], host: str, max_spare_bytes: float, plugins: Collection[str] = ()
+        self,
+        listen_on: tuple[str, int],
+        host: str,
+        max_spare_bytes: float,
+        plugins: Collection[str],
+        tls: ssl.SSLContext | None,
     ) -> None:
+        self._tls = tls
         self._transports = {name: load_transport(name) for name in {*BUILTIN_TRANSPORTS, *plugins}}
         self._held = weakref.WeakValueDictionary[bytes, Held]()
         self._spares = Spares[Block](lambda block: block.close(), _SPARE_S, max_spare_bytes)
@@ -108,14 +116,21 @@ class Shelf:
 
     def _serve(self, connection: socket.socket) -> None:
         try:
-            with closing(connection), suppress(OSError):
-                channel = Channel(connection, _PATIENCE_S)
+            with suppress(OSError), connection, self._secured(connection) as secured:
+                channel = Channel(secured, _PATIENCE_S)
                 while True:
                     self._answer(channel.receive(Ask), channel)
         except Exception:
             log.exception("a payload could not be sent")
         finally:
             self._room.release()
+
+    def _secured(self, connection: socket.socket) -> socket.socket:
+        """A Unix socket crosses no network, and its tickets have come over an encrypted link."""
+        if self._tls is None or connection.family == socket.AF_UNIX:
+            return connection
+        connection.settimeout(_HANDSHAKE_S)
+        return self._tls.wrap_socket(connection, server_side=True)
 
     def _answer(self, ask: Ask, channel: Channel) -> None:
         if (held := self._held.get(ask.ticket)) is None:

@@ -1,0 +1,43 @@
+"""The commands that show and size a running head's fleet."""
+
+from urllib.parse import quote
+
+import click
+
+from omni_head.cli.remote import Remote, remote_options
+from omni_head.cli.table import print_table
+
+_COLUMNS = ("id", "stage", "status", "address", "pid", "in_flight", "served", "note")
+
+
+@click.command()
+@remote_options
+def status(head: Remote) -> None:
+    """List a running head's replicas."""
+    replicas = head.ask("GET", "/admin/replicas")["replicas"]
+    print_table([name.upper() for name in _COLUMNS], [[row[name] for name in _COLUMNS] for row in replicas])
+    if missing := head.ask("GET", "/ready")["stages_without_replica"]:
+        click.echo(f"\nNot ready: no replica is up for {', '.join(missing)}.")
+
+
+@click.command()
+@click.argument("replica")
+@remote_options
+def drain(replica: str, head: Remote) -> None:
+    """Have REPLICA finish its work and exit."""
+    head.ask("POST", f"/admin/replicas/{quote(replica, safe='')}/drain")
+    click.echo(f"{replica} is draining.")
+
+
+@click.command()
+@click.argument("stage")
+@click.argument("count", metavar="N|auto")
+@remote_options
+def scale(stage: str, count: str, head: Remote) -> None:
+    """Keep N replicas of STAGE, or hand it back to its autoscale."""
+    if count != "auto" and not count.isdecimal():
+        raise click.BadParameter(f'expected a number or "auto", got "{count}"', param_hint="N")
+    size = {"replicas": count if count == "auto" else int(count)}
+    answer = head.ask("POST", f"/admin/stages/{quote(stage, safe='')}/scale", json=size)
+    change = "follows its demand again" if count == "auto" else f"goes from {answer['before']} to {count}"
+    click.echo(f"{answer['stage']} {change}.")

@@ -1,0 +1,120 @@
+"""Replicas on a Ray cluster. Ray only places them: requests take the same path as to any other replica."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from typing import Any
+
+import msgspec
+import ray
+from msgspec.structs import replace
+from ray.exceptions import RayError, RayTaskError
+
+from omni_head.launchers.devices import share_of
+from omni_head.launchers.ray_actor import ReplicaActor
+from omni_pipeline.errors import PipelineError
+from omni_wire.launch import Assignment
+
+_STOP_S = 5
+
+
+@asynccontextmanager
+async def connect_to_ray(address: str | None) -> AsyncIterator["RayBackend"]:
+    """With no address, Ray joins the cluster that this machine is in, or else starts one for itself."""
+    if ray.is_initialized():  # By the program that this head is part of.
+        yield RayBackend()
+        return
+    # On the main thread Ray would take SIGTERM over. And what it starts ends with the thread that started it.
+    thread, loop = ThreadPoolExecutor(1, "ray"), asyncio.get_running_loop()
+    try:
+        try:
+            connect = partial(ray.init, address, include_dashboard=False, logging_level=logging.WARNING)
+            await loop.run_in_executor(thread, connect)
+        except Exception as error:
+            raise PipelineError(f"cannot connect to Ray at {address or 'this machine'}: {error}") from None
+        yield RayBackend()
+    finally:
+        await loop.run_in_executor(thread, ray.shutdown)
+        thread.shutdown()
+
+
+class RayBackend:
+    def __init__(self) -> None:
+        self.ip: str = ray.util.get_node_ip_address()
+        self._actor_class: Any = ray.remote(ReplicaActor)
+
+    def placing(self, assignment: Assignment) -> str:
+        needs = _needs(assignment)
+        return f"waiting for a Ray node with {needs['num_gpus']:g} GPU and {needs['num_cpus']:g} CPU free"
+
+    async def spawn(self, assignment: Assignment, index: int) -> "RayReplica":
+        credentials = assignment.credentials
+        packed = msgspec.msgpack.encode(replace(assignment, credentials=replace(credentials, secret=None)))
+        options = self._actor_class.options(name=assignment.replica_id, **_needs(assignment))
+        replica = RayReplica(options.remote(), assignment.stage)
+        try:
+            replica.gpus = await replica.call("spawn", packed, credentials.secret is not None, self.ip)
+        except BaseException:
+            replica.kill()
+            raise
+        return replica
+
+
+def _needs(assignment: Assignment) -> dict[str, float]:
+    stage = assignment.pipeline.stage(assignment.stage)
+    return {
+        "num_gpus": len(share_of(stage, 0)) if stage.num_gpus is None else stage.num_gpus,
+        "num_cpus": 1 if stage.num_cpus is None else stage.num_cpus,
+    }
+
+
+class RayReplica:
+    def __init__(self, actor: Any, stage: str) -> None:
+        self.gpus: list[str] = []
+        self._actor, self._stage = actor, stage
+        self._ending: Any = None
+
+    async def call(self, method: str, *arguments: object) -> Any:
+        try:
+            return await getattr(self._actor, method).remote(*arguments)
+        except RayError as error:
+            cause = error.cause if isinstance(error, RayTaskError) else error
+            if isinstance(cause, PipelineError):
+                raise PipelineError(str(cause)) from None
+            raise PipelineError(f'stage "{self._stage}" failed to start on Ray: {cause}') from None
+
+    async def next_step(self) -> None:
+        await self.call("next_step")
+
+    def allow_load(self) -> None:
+        self._actor.allow_load.remote()
+
+    def drain(self) -> None:
+        self._actor.drain.remote()
+
+    async def ending(self) -> str:
+        # One call for all who ask, since the actor goes on with a call that its caller has given up.
+        self._ending = self._ending or asyncio.ensure_future(self._wait())
+        return str(await asyncio.shield(self._ending))
+
+    async def stop(self) -> None:
+        try:
+            with suppress(PipelineError, TimeoutError):
+                async with asyncio.timeout(_STOP_S):
+                    await self.call("stop")
+        finally:
+            self.kill()
+
+    def kill(self) -> None:
+        if self._ending:
+            self._ending.cancel()
+        ray.kill(self._actor)
+
+    async def _wait(self) -> str:
+        try:
+            return str(await self.call("ending"))
+        except PipelineError:
+            return "has lost its Ray actor or node"

@@ -1,0 +1,32 @@
+"""CURVE on the link between heads and replicas. The cluster secret gives each side its key pair."""
+
+import hmac
+from typing import TYPE_CHECKING
+
+import zmq
+from zmq.utils import z85
+
+if TYPE_CHECKING:
+    from omni_pipeline.security.keys import ClusterKeys
+
+ZAP_ENDPOINT = "inproc://zeromq.zap.01"
+"""Where ZMQ asks whether to let a client in. With nobody there, it lets in any who knows the public key."""
+
+
+class Curve:
+    def __init__(self, keys: "ClusterKeys") -> None:
+        self._head, self._replica = (z85.encode(keys.derive(f"curve {side}")) for side in ("head", "replica"))
+        self._head_public, self._replica_public = map(zmq.curve_public, (self._head, self._replica))
+
+    def as_head(self, socket: zmq.Socket[bytes]) -> None:
+        socket.curve_secretkey, socket.curve_publickey = self._head, self._head_public
+        socket.curve_serverkey = self._replica_public
+
+    def as_replica(self, socket: zmq.Socket[bytes]) -> None:
+        socket.curve_server, socket.curve_secretkey = True, self._replica
+
+    def verdict(self, request: list[bytes]) -> list[bytes]:
+        """The reply to a ZAP request (ZMQ's RFC 27)."""
+        version, number, _domain, _address, _identity, mechanism, *shown = request
+        is_head = mechanism == b"CURVE" and hmac.compare_digest(z85.encode(shown[0]), self._head_public)
+        return [version, number, b"200" if is_head else b"400", b"", b"", b""]
