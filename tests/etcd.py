@@ -4,23 +4,31 @@ import base64
 import json
 import platform
 import shutil
+import ssl
 import urllib.request
 
 from tests.cluster import free_port, until
 
 
 class Etcd:
-    def __init__(self, cluster):
-        self._cluster = cluster
+    def __init__(self, cluster, authority=None):
+        """With an `authority`, it wants mutual TLS."""
+        self._cluster, self._authority, self._tls = cluster, authority, None
         self._data = cluster.folder / "etcd"
         self.address, self._peer = f"127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}"
-        self.url = f"http://{self.address}"
+        self.url = f"{'https' if authority else 'http'}://{self.address}"
 
     async def start(self):
+        flags = []
+        if ours := self._authority:
+            flags = ["--cert-file", ours.cert, "--key-file", ours.key, "--trusted-ca-file", ours.ca]
+            self._tls = ssl.create_default_context(cafile=ours.ca)
+            self._tls.load_cert_chain(ours.cert, ours.key)
         self.process = self._cluster.start(
             *("etcd", "--data-dir", self._data, "--initial-cluster", f"default={self._peer}"),
             *("--listen-client-urls", self.url, "--advertise-client-urls", self.url),
             *("--listen-peer-urls", self._peer, "--initial-advertise-peer-urls", self._peer),
+            *flags,
             env={"ETCD_UNSUPPORTED_ARCH": "arm64"} if platform.machine() == "aarch64" else None,
         )
         await until(lambda: self.records() is not None)
@@ -35,7 +43,9 @@ class Etcd:
         """By process id, or None while etcd is away. Read through its HTTP gateway, as an operator might."""
         everything = json.dumps({"key": "AA==", "range_end": "AA=="}).encode()
         try:
-            with urllib.request.urlopen(f"{self.url}/v3/kv/range", everything, timeout=5) as response:
+            with urllib.request.urlopen(
+                f"{self.url}/v3/kv/range", everything, timeout=5, context=self._tls
+            ) as response:
                 pairs = json.load(response).get("kvs", [])
         except OSError:
             return None

@@ -2,6 +2,7 @@ import signal
 
 import pytest
 
+from tests.certificates import Authority
 from tests.cluster import counting, free_port, synthetic, until
 from tests.etcd import Etcd
 
@@ -132,3 +133,19 @@ async def test_settings_cross_coordinators_and_outlive_every_process_but_etcd(fl
     fleet.start_replica()
     head = await fleet.start_head(up=1)
     await until(lambda: [row["note"] for row in head.replicas()] == ["paused"])
+
+
+async def test_etcd_over_mutual_tls_takes_only_a_coordinator_with_a_certificate(cluster):
+    ours, theirs = Authority(cluster.folder, "ours"), Authority(cluster.folder, "theirs")
+    etcd, port = await Etcd(cluster, ours).start(), free_port()
+    cluster.coordinator(port, "--etcd", etcd.url, *ours.flags("--etcd"))
+    replica = cluster.replica("synthetic", f"127.0.0.1:{port}")
+    await until(lambda: set(etcd.records()) == {replica.pid})
+
+    for flags in (theirs.flags("--etcd", ours), ("--etcd-ca", ours.ca), ours.flags("--etcd", theirs)):
+        stranger = cluster.coordinator(free_port(), "--etcd", etcd.url, *flags)
+        await until(lambda process=stranger: "going on without the store" in process.log)
+    plain = await cluster.finish(
+        "omni-coordinator", "--etcd", f"http://{etcd.address}", *ours.flags("--etcd")
+    )
+    assert "every URL must start with https://" in plain.log

@@ -255,3 +255,20 @@ def test_a_caller_that_does_not_read_cannot_keep_the_payload_budget(tmp_path):
     assert where(script.ask()) is None and slow.behind_since is not None
     script.wait(1.5, talking=("maker", "reader"))
     assert slow.is_buffered and slow.behind_since is None
+
+
+def test_demand_is_waiting_and_running_work_over_the_target_load():
+    script = Script("a", max_concurrency=2, autoscale={"max": 9, "target_load": 2})
+    requests = [script.ask() for _ in range(5)]
+    script.wait(4, ["a"])
+    demand = script.scheduler.pools["synthetic"].demand
+    assert demand.need(script.now).replicas == 2.5
+
+    requests[0].behind_since = float("inf")  # Its caller does not read.
+    script.wait(4, ["a"])
+    assert demand.need(script.now).replicas == 2
+
+    for request in requests:
+        script.scheduler.release(request, script.now)
+    script.wait(4, ["a"])
+    assert [demand.need(script.now).with_token(memory_s) for memory_s in (3, 60)] == [0, 0.01]
