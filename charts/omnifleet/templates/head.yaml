@@ -1,0 +1,95 @@
+{{- define "omnifleet.head.own" -}}
+{{- $head := .Values.head -}}
+{{- $secret := include "omnifleet.secretName" . -}}
+{{- /* Never /ready: an empty stage or a lost coordinator is no fault of a head, and it must go on taking the requests that wake a stage. */ -}}
+{{- $probe := printf "httpGet: {path: /health, port: http, scheme: %s}" (empty $head.tls.secret | ternary "HTTP" "HTTPS") -}}
+{{- if $head.tls.mutual }}{{ $probe = "tcpSocket: {port: http}" }}{{ end -}}
+container:
+  command: [omni-head, serve]
+  args:
+    - /etc/omnifleet/pipeline/pipeline.yaml
+    - {{ printf "--host=%s" $head.host | quote }}
+    - --port=8000
+    - --worker-backend=none
+    - --coordinator={{ include "omnifleet.coordinatorAddress" . }}
+    - --drain-grace={{ int $head.drainSeconds }}
+    {{- include "omnifleet.credentials.args" . | nindent 4 }}
+    {{- if $head.tls.secret }}
+    - --tls-cert=/etc/omnifleet/tls/tls.crt
+    - --tls-key=/etc/omnifleet/tls/tls.key
+    {{- end }}
+    {{- if $head.tls.mutual }}
+    - --tls-client-ca=/etc/omnifleet/tls/ca.crt
+    {{- end }}
+  env:
+    - name: OMNI_ADMIN_KEY
+      valueFrom: {secretKeyRef: {name: {{ quote $secret }}, key: admin-key}}
+    {{- if .Values.secrets.requireApiKey }}
+    - name: OMNI_API_KEY
+      valueFrom: {secretKeyRef: {name: {{ quote $secret }}, key: api-key}}
+    {{- end }}
+  ports:
+    - {name: http, containerPort: 8000}
+  startupProbe: { {{ $probe }}, periodSeconds: 2, timeoutSeconds: 2, failureThreshold: 60}
+  readinessProbe: { {{ $probe }}, periodSeconds: 5, timeoutSeconds: 5, failureThreshold: 3}
+  livenessProbe: { {{ $probe }}, periodSeconds: 10, timeoutSeconds: 10, failureThreshold: 6}
+  {{- with int $head.preStopSeconds }}
+  lifecycle:
+    preStop: {sleep: {seconds: {{ . }}}}
+  {{- end }}
+  volumeMounts:
+    - {name: pipeline, mountPath: /etc/omnifleet/pipeline, readOnly: true}
+    {{- include "omnifleet.credentials.mounts" . | nindent 4 }}
+    {{- if $head.tls.secret }}
+    - {name: tls, mountPath: /etc/omnifleet/tls, readOnly: true}
+    {{- end }}
+volumes:
+  - name: pipeline
+    configMap: {name: {{ include "omnifleet.name" (list . "pipeline") }}}
+  {{- include "omnifleet.credentials.volumes" . | nindent 2 }}
+  {{- with $head.tls.secret }}
+  - name: tls
+    secret: {secretName: {{ quote . }}, defaultMode: 0440}
+  {{- end }}
+grace: {{ add $head.preStopSeconds $head.drainSeconds 10 }}
+checksum: {{ include "omnifleet.headChecksum" . | quote }}
+{{- end }}
+
+{{- $name := include "omnifleet.name" (list . "head") }}
+{{- $who := list . "head" }}
+{{- $head := .Values.head }}
+{{- $own := include "omnifleet.head.own" . }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "omnifleet.labels" $who | nindent 4 }}
+spec:
+  replicas: {{ int $head.replicas }}
+  minReadySeconds: {{ int $head.minReadySeconds }}
+  strategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  selector:
+    matchLabels: {{- include "omnifleet.selector" $who | nindent 6 }}
+  template: {{- include "omnifleet.pod" (dict "root" . "who" $who "settings" $head "own" $own) | nindent 4 }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "omnifleet.labels" $who | nindent 4 }}
+  {{- with $head.service.annotations }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec:
+  type: {{ $head.service.type }}
+  selector: {{- include "omnifleet.selector" $who | nindent 4 }}
+  ports:
+    - name: http
+      port: {{ int $head.service.port }}
+      targetPort: http
+      appProtocol: {{ empty $head.tls.secret | ternary "http" "https" }}
+---
+{{ include "omnifleet.disruptionBudget" (list . $name $who $head) }}

@@ -1,0 +1,68 @@
+{{- /* Renders nothing. Refuses values that values.schema.json cannot judge one by one. */ -}}
+
+{{- $etcd := .Values.etcd }}
+{{- if and $etcd.bundled $etcd.endpoints }}
+{{- fail "etcd.bundled and etcd.endpoints are both set; choose one" }}
+{{- end }}
+{{- if and (gt (int .Values.coordinator.replicas) 1) (not $etcd.bundled) (not $etcd.endpoints) }}
+{{- fail (printf "coordinator.replicas is %d, and without etcd each would know only some of the replicas; set etcd.bundled=true or etcd.endpoints" (int .Values.coordinator.replicas)) }}
+{{- end }}
+{{- range $etcd.endpoints }}
+{{- if and $etcd.tlsSecret (hasPrefix "http://" .) }}
+{{- fail (printf "etcd.tlsSecret is set, but etcd.endpoints has %s; use https://" .) }}
+{{- end }}
+{{- end }}
+{{- if and $etcd.bundled (not $etcd.clientCertificate) }}
+{{- fail "etcd.clientCertificate is false, but the bundled etcd admits no client without one" }}
+{{- end }}
+
+{{- if and .Values.head.tls.mutual (not .Values.head.tls.secret) }}
+{{- fail "head.tls.mutual needs head.tls.secret, with tls.crt, tls.key and ca.crt" }}
+{{- end }}
+{{- $monitor := .Values.metrics.serviceMonitor }}
+{{- if and .Values.head.tls.secret $monitor.enabled (not $monitor.tlsConfig) }}
+{{- fail "the heads serve HTTPS, so Prometheus needs metrics.serviceMonitor.tlsConfig to scrape them" }}
+{{- end }}
+{{- if hasKey .Values.files "pipeline.yaml" }}
+{{- fail "files: pipeline.yaml is written from the value `pipeline`; put the pipeline there" }}
+{{- end }}
+{{- if and (eq .Values.autoscaling.kind "keda") (not .Values.autoscaling.keda.prometheusUrl) }}
+{{- fail "autoscaling.kind is keda, so set autoscaling.keda.prometheusUrl to a Prometheus that scrapes the heads" }}
+{{- end }}
+
+{{- $names := list }}
+{{- range $stage := .Values.pipeline.stages }}
+{{- $place := printf "pipeline: stage %q" $stage.name }}
+{{- if has $stage.name $names }}
+{{- fail (printf "%s: another stage has this name" $place) }}
+{{- end }}
+{{- $names = append $names $stage.name }}
+{{- if not (kindIs "invalid" $stage.devices) }}
+{{- fail (printf "%s: Kubernetes chooses a pod's GPUs; replace devices with num_gpus" $place) }}
+{{- end }}
+{{- if ne (float64 $stage.num_gpus) (ceil $stage.num_gpus) }}
+{{- fail (printf "%s: num_gpus is %v, but Kubernetes gives out whole GPUs; for a share, set stages.%s.gpuResource to a MIG or time-sliced resource" $place $stage.num_gpus $stage.name) }}
+{{- end }}
+{{- with $stage.autoscale }}
+{{- $min := int (dig "min" 1 .) }}
+{{- if not $.Values.autoscaling.kind }}
+{{- fail (printf "%s has autoscale, but nothing would act on it; set autoscaling.kind to hpa or keda" $place) }}
+{{- end }}
+{{- if gt $min (int .max) }}
+{{- fail (printf "%s: autoscale: min (%d) is above max (%d)" $place $min (int .max)) }}
+{{- end }}
+{{- if eq $.Values.autoscaling.kind "hpa" }}
+{{- if eq $min 0 }}
+{{- fail (printf "%s: autoscale: an HPA does not scale to zero; set min to 1, or autoscaling.kind to keda" $place) }}
+{{- end }}
+{{- if ne (include "omnifleet.selector" (list $ "replica" $stage) | fromYaml | dig "omnifleet/stage" "") $stage.name }}
+{{- fail (printf "%s: an HPA selects its metric by this name, which must be ASCII and begin and end with a letter or digit" $place) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- range $name, $_ := .Values.stages }}
+{{- if not (has $name $names) }}
+{{- fail (printf "stages.%s: the pipeline has no such stage; it has %s" $name (join ", " $names)) }}
+{{- end }}
+{{- end }}

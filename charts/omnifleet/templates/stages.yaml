@@ -1,0 +1,116 @@
+{{/* Takes (list $ stage settings). */}}
+{{- define "omnifleet.replica.own" -}}
+{{- $root := first . -}}
+{{- $stage := index . 1 -}}
+{{- $settings := last . -}}
+{{- $drain := 25 -}}
+{{- range list $root.Values.pipeline $stage -}}
+{{- if not (kindIs "invalid" .drain_grace_s) }}{{ $drain = ceil .drain_grace_s }}{{ end -}}
+{{- end -}}
+container:
+  command: [omni-replica]
+  args:
+    - /etc/omnifleet/pipeline/pipeline.yaml
+    - --stage={{ $stage.name }}
+    - --coordinator={{ include "omnifleet.coordinatorAddress" $root }}
+    - --host=$(POD_IP)
+    - --port=5555
+    - --payload-port=5556
+    - --health-port=8080
+    {{- include "omnifleet.credentials.args" $root | nindent 4 }}
+  env:
+    - name: POD_IP
+      valueFrom: {fieldRef: {fieldPath: status.podIP}}
+    - {name: XDG_CACHE_HOME, value: /cache}
+    {{- if not $stage.num_gpus }}
+    # A CUDA image may otherwise see every GPU of its node, without having asked for one.
+    - {name: NVIDIA_VISIBLE_DEVICES, value: void}
+    {{- end }}
+  ports:
+    - {name: work, containerPort: 5555}
+    - {name: payloads, containerPort: 5556}
+    - {name: health, containerPort: 8080}
+  # The other two wait for this one, so a load that holds the interpreter restarts nothing.
+  startupProbe:
+    httpGet: {path: /started, port: health}
+    periodSeconds: 2
+    timeoutSeconds: 2
+    failureThreshold: {{ div (add1 $settings.loadTimeoutSeconds) 2 }}
+  readinessProbe: {httpGet: {path: /ready, port: health}, periodSeconds: 5, timeoutSeconds: 5, failureThreshold: 3}
+  livenessProbe: {httpGet: {path: /health, port: health}, periodSeconds: 10, timeoutSeconds: 10, failureThreshold: 6}
+  volumeMounts:
+    - {name: pipeline, mountPath: /etc/omnifleet/pipeline, readOnly: true}
+    - {name: model-cache, mountPath: /cache}
+    - {name: shm, mountPath: /dev/shm}
+    {{- include "omnifleet.credentials.mounts" $root | nindent 4 }}
+volumes:
+  - name: pipeline
+    configMap: {name: {{ include "omnifleet.name" (list $root "pipeline") }}}
+  - name: model-cache
+    {{- $settings.modelCache | default (dict "emptyDir" dict) | toYaml | nindent 4 }}
+  - name: shm
+    emptyDir: {medium: Memory, sizeLimit: {{ quote $settings.shmSize }}}
+  {{- include "omnifleet.credentials.volumes" $root | nindent 2 }}
+# The drain, 10 s to close the engine, and 10 s to spare.
+grace: {{ add $drain 20 }}
+checksum: {{ include "omnifleet.stageChecksum" (list $root $stage) | quote }}
+{{- end }}
+
+{{/* Takes (list stage settings). The settings' resources, with what the pipeline asks for. */}}
+{{- define "omnifleet.replica.resources" -}}
+{{- $settings := last . -}}
+{{- $resources := $settings.resources | default dict | deepCopy -}}
+{{- with (first .).num_cpus -}}
+{{- $_ := merge $resources (dict "requests" (dict "cpu" (toString .))) -}}
+{{- end -}}
+{{- with (first .).num_gpus -}}
+{{- $_ := mergeOverwrite $resources (dict "limits" (dict $settings.gpuResource (int .))) -}}
+{{- end -}}
+{{ toYaml $resources }}
+{{- end }}
+
+{{/*
+Takes (list $ name). The count of a stage with autoscale is left to its autoscaler. But to leave out a count
+that Helm has set would reset it to 1, so a running stage keeps its own until something else has scaled it.
+*/}}
+{{- define "omnifleet.replica.inheritedCount" -}}
+{{- with lookup "apps/v1" "Deployment" (first .).Release.Namespace (last .) -}}
+{{- $wasScaled := false -}}
+{{- range .metadata.managedFields }}{{ if eq (toString .subresource) "scale" }}{{ $wasScaled = true }}{{ end }}{{ end -}}
+{{- if and (not $wasScaled) (gt (int .spec.replicas) 1) }}{{ int .spec.replicas }}{{ end -}}
+{{- end -}}
+{{- end }}
+
+{{- range $stage := .Values.pipeline.stages }}
+{{- $name := include "omnifleet.stageName" (list $ $stage) }}
+{{- $who := list $ "replica" $stage }}
+{{- $settings := deepCopy $.Values.stageDefaults }}
+{{- range $key, $value := get $.Values.stages $stage.name | default dict }}{{ $_ := set $settings $key $value }}{{ end }}
+{{- $_ := set $settings "resources" (include "omnifleet.replica.resources" (list $stage $settings) | fromYaml) }}
+{{- $own := include "omnifleet.replica.own" (list $ $stage $settings) }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}
+  namespace: {{ $.Release.Namespace | quote }}
+  labels: {{- include "omnifleet.labels" $who | nindent 4 }}
+spec:
+  {{- if not $stage.autoscale }}
+  replicas: {{ kindIs "invalid" $stage.num_replicas | ternary 1 (int $stage.num_replicas) }}
+  {{- else }}
+  {{- with include "omnifleet.replica.inheritedCount" (list $ $name) }}
+  replicas: {{ . }}
+  {{- end }}
+  {{- end }}
+  minReadySeconds: {{ int $settings.minReadySeconds }}
+  # With ten minutes for a node and the image.
+  progressDeadlineSeconds: {{ add $settings.loadTimeoutSeconds $settings.minReadySeconds 600 }}
+  strategy:
+    rollingUpdate: {{- toYaml $settings.rollingUpdate | nindent 6 }}
+  selector:
+    matchLabels: {{- include "omnifleet.selector" $who | nindent 6 }}
+  template: {{- include "omnifleet.pod" (dict "root" $ "who" $who "settings" $settings "own" $own) | nindent 4 }}
+---
+{{ include "omnifleet.disruptionBudget" (list $ $name $who $settings) }}
+{{- end }}

@@ -1,0 +1,120 @@
+# A pipeline file, as docs/pipeline-file.md describes it. It is the one place for a stage's num_replicas,
+# autoscale, num_gpus, num_cpus and drain_grace_s.
+pipeline:
+  name: synthetic
+  stages:
+    - name: synthetic
+      engine: synthetic
+
+# Put beside the pipeline, for `engine: stages.py:Class`: --set-file 'files.stages\.py=stages.py'
+files: {}
+
+# These complete a bare image name. One with a "/", ":" or "@" is used as it is.
+images:
+  registry: ""
+  tag: "" # The chart's appVersion.
+  pullPolicy: IfNotPresent
+  pullSecrets: [] # Names of Secrets.
+
+secrets:
+  # A Secret with the keys cluster-secret, api-key and admin-key. Without one, the chart generates its own.
+  existingSecret: ""
+  # false opens /v1 to whoever can reach a head.
+  requireApiKey: true
+  # A Secret with tls.crt, tls.key and ca.crt, to use for gRPC. The cluster secret encrypts it otherwise.
+  grpcTlsSecret: ""
+
+# head, coordinator, etcd, stageDefaults and each of `stages` also take these, in Kubernetes' own form:
+#   resources, env, envFrom, volumes, volumeMounts, nodeSelector, tolerations, affinity,
+#   topologySpreadConstraints, priorityClassName, runtimeClassName, serviceAccountName
+# and podAnnotations, podLabels, extraArgs, and disruptionBudget ({maxUnavailable: 1}, or a minAvailable).
+
+head:
+  replicas: 2
+  image: omnifleet
+  host: 0.0.0.0 # "::" on an IPv6 cluster.
+  service:
+    type: ClusterIP
+    port: 8000
+    annotations: {}
+  tls:
+    secret: "" # A Secret with tls.crt and tls.key turns on HTTPS.
+    mutual: false # Clients need a certificate from that Secret's ca.crt.
+  # How long a head that is told to stop goes on taking requests, while load balancers forget it.
+  preStopSeconds: 10
+  # How long its running requests then get. It exits as soon as the last has ended.
+  drainSeconds: 600
+  minReadySeconds: 5
+  resources:
+    requests: {cpu: "1", memory: 512Mi}
+
+coordinator:
+  replicas: 1 # More than one need etcd.
+  image: omnifleet
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+
+etcd:
+  bundled: false # Three members, with mutual TLS.
+  endpoints: [] # Or your own: https://HOST:2379
+  # A Secret with ca.crt, tls.crt and tls.key. Without one, the chart generates one for a bundled etcd.
+  tlsSecret: ""
+  clientCertificate: true # false, if your own etcd wants none and that Secret has only ca.crt.
+  # The rest is for a bundled etcd.
+  image: omnifleet-etcd
+  storage: 1Gi
+  storageClassName: ""
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+
+# For every stage.
+stageDefaults:
+  image: omnifleet
+  gpuResource: nvidia.com/gpu # What num_gpus asks for.
+  # A volume, such as {persistentVolumeClaim: {claimName: models}}, that stands for ~/.cache.
+  # Without one, each pod downloads its model.
+  modelCache: {}
+  shmSize: 1Gi # /dev/shm. What is used of it counts as the pod's memory.
+  loadTimeoutSeconds: 900 # To download and load the model. Then the container is restarted.
+  # A new pod is up before an old one drains, so an update needs room for one more.
+  rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  minReadySeconds: 5
+
+# By stage name. A key here replaces that key of stageDefaults, whole.
+stages: {}
+
+# What acts on a stage's `autoscale`.
+autoscaling:
+  kind: "" # hpa or keda. Only keda scales to zero.
+  keda:
+    prometheusUrl: "" # A Prometheus that scrapes the heads.
+    pollingSeconds: 5 # How often a stage at zero is looked at.
+    triggerMetadata: {} # More for KEDA's Prometheus trigger, such as authModes.
+    authenticationRef: {}
+
+metrics:
+  serviceMonitor:
+    enabled: false # Needs the Prometheus Operator.
+    labels: {} # What your Prometheus selects ServiceMonitors by.
+    interval: 10s
+    tlsConfig: {} # To scrape heads that have head.tls.
+
+networkPolicy:
+  enabled: true
+  # Lists of NetworkPolicy peers. An empty `clients` admits anyone to the heads' port, and an empty
+  # `scrapers` admits anyone to the replicas' health and metrics port.
+  clients: []
+  scrapers: []
+
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch # Or every start walks the whole model cache.
+  seccompProfile: {type: RuntimeDefault}
+
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
