@@ -1,0 +1,103 @@
+"""Runs whichever pods and Services the control plane has for a release."""
+
+import asyncio
+import inspect
+import time
+from contextlib import asynccontextmanager
+
+from tests.cluster import PATIENCE_S
+from tests.kube.container import Hosts, new_address
+from tests.kube.pod import Pod
+from tests.kube.proxy import forward
+
+_LOOK_EVERY_S = 0.2
+
+
+class Node:
+    def __init__(self, release, cluster):
+        self._release, self._cluster = release, cluster
+        self.hosts = Hosts(cluster.folder)
+        self.history = {}  # Every pod that it has run, by uid.
+        self._tasks = []
+
+    @asynccontextmanager
+    async def running(self):
+        self._tasks.append(asyncio.create_task(self._follow()))
+        try:
+            yield self
+            self._raise_any_failure()
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.wait(self._tasks)
+
+    def pods(self, role=None):
+        """Those whose process runs."""
+        return [
+            pod for pod in self.history.values() if role in (None, pod.role) and pod.process.poll() is None
+        ]
+
+    async def until(self, condition):
+        """Gives up as soon as a pod has failed."""
+        deadline = time.monotonic() + 2 * PATIENCE_S
+        while not (value := condition()):
+            self._raise_any_failure()
+            assert time.monotonic() < deadline, f"still false: {inspect.getsource(condition).strip()}"
+            await asyncio.sleep(_LOOK_EVERY_S)
+        return value
+
+    async def settled(self):
+        """Every rollout is complete, and the old pods have gone."""
+
+        def is_complete():
+            sets = self._release.all("deployments") + self._release.all("statefulsets")
+            return (
+                all(map(_has_rolled_out, sets))
+                and not any(pod.deleted_at for pod in self.pods())
+                and (len(self.pods()) == sum(each["spec"]["replicas"] for each in sets))
+            )
+
+        await self.until(is_complete)
+
+    def _raise_any_failure(self):
+        for task in self._tasks:
+            if task.done():
+                task.result()
+
+    async def _follow(self):
+        while True:
+            manifests = self._release.all("pods")
+            if any(manifest["metadata"]["uid"] not in self.history for manifest in manifests):
+                self._add_services()
+            for manifest in manifests:
+                if (uid := manifest["metadata"]["uid"]) not in self.history:
+                    self._start(manifest)
+                if "deletionTimestamp" in manifest["metadata"] and not self.history[uid].deleted_at:
+                    self.history[uid].deleted_at = time.monotonic()
+            await asyncio.sleep(_LOOK_EVERY_S)
+
+    def _add_services(self):
+        for service in self._release.all("services"):
+            name = f"{service['metadata']['name']}.{self._release.namespace}.svc"
+            if service["spec"].get("clusterIP", "None") != "None" and name not in self.hosts.addresses:
+                self.hosts.add(name, service["spec"]["clusterIP"])
+                for port in service["spec"]["ports"]:
+                    self._tasks.append(asyncio.create_task(forward(service, port, self.history.values)))
+
+    def _start(self, manifest):
+        spec, address = manifest["spec"], new_address()
+        if "subdomain" in spec:
+            service = self._release.call(f"services/{spec['subdomain']}")["spec"]
+            assert service["clusterIP"] == "None" and service["publishNotReadyAddresses"], (
+                "it has no name yet"
+            )
+            self.hosts.add(f"{spec['hostname']}.{spec['subdomain']}.{self._release.namespace}.svc", address)
+        pod = Pod(self._release, self._cluster, self.hosts, manifest, address)
+        self.history[manifest["metadata"]["uid"]] = pod
+        self._tasks.append(asyncio.create_task(pod.live()))
+
+
+def _has_rolled_out(each):
+    status, wanted = each["status"], each["spec"]["replicas"]
+    counts = {status.get(key, 0) for key in ("replicas", "updatedReplicas", "readyReplicas")}
+    return status.get("observedGeneration") == each["metadata"]["generation"] and counts == {wanted}

@@ -1,0 +1,100 @@
+"""One pod's life as a kubelet would lead it: volumes, environment, probes, preStop, SIGTERM and grace."""
+
+import asyncio
+import re
+import time
+from contextlib import suppress
+
+import aiohttp
+
+from tests.cluster import until
+from tests.kube.container import Container
+from tests.kube.release import port_number, role
+
+PROBE_EVERY_S = 0.25  # Sooner than the pod asks, and one failure counts.
+
+
+class Pod:
+    def __init__(self, release, cluster, hosts, manifest, address):
+        self._release, self.manifest, self.address = release, manifest, address
+        self.name, self.role = manifest["metadata"]["name"], role(manifest)
+        (self._spec,) = manifest["spec"]["containers"]
+        security = manifest["spec"]["securityContext"]
+        self.container = Container(cluster, hosts, address, security["runAsUser"], security["runAsGroup"])
+        for mount in self._spec["volumeMounts"]:
+            self._mount(mount, security["fsGroup"])
+        self.environment = {entry["name"]: self._value(entry) for entry in self._spec["env"]}
+        command = [
+            re.sub(r"\$\((\w+)\)", lambda match: self.environment[match[1]], word)
+            for word in self._spec["command"] + self._spec["args"]
+        ]
+        self.process = self.container.start(command, self.environment)
+        self.is_ready, self.deleted_at = False, None
+
+    async def passes(self, kind):
+        probe = self._spec[f"{kind}Probe"]
+        with suppress(OSError, aiohttp.ClientError):
+            async with asyncio.timeout(probe["timeoutSeconds"]):
+                if tcp := probe.get("tcpSocket"):
+                    port = port_number(self.manifest, tcp["port"])
+                    (await asyncio.open_connection(self.address, port))[1].close()
+                    return True
+                get = probe["httpGet"]
+                port = port_number(self.manifest, get["port"])
+                url = f"{get['scheme'].lower()}://{self.address}:{port}{get['path']}"
+                async with aiohttp.ClientSession() as session, session.get(url, ssl=False) as response:
+                    return 200 <= response.status < 400
+        return False
+
+    async def live(self):
+        """Until it is deleted. Fails if a kubelet would have to restart it, or to kill it."""
+        self._release.call(
+            f"pods/{self.name}/binding", {"metadata": {"name": self.name}, "target": {"name": "test"}}
+        )
+        probe, has_started = self._spec["startupProbe"], False
+        deadline = time.monotonic() + probe["periodSeconds"] * probe["failureThreshold"]
+        while not self.deleted_at:
+            assert self.process.poll() is None, f"{self.name} has exited: {self.process.log}"
+            if has_started := has_started or await self.passes("startup"):
+                assert await self.passes("liveness"), f"{self.name} has failed its liveness probe"
+                self._report(await self.passes("readiness"))
+            assert has_started or time.monotonic() < deadline, f"{self.name} has failed its start-up probe"
+            await asyncio.sleep(PROBE_EVERY_S * (4 if self.is_ready else 1))
+        await self._stop()
+        self._release.call(f"pods/{self.name}", {"gracePeriodSeconds": 0}, "DELETE")
+
+    async def _stop(self):
+        before = self._spec["lifecycle"]["preStop"]["sleep"]["seconds"] if "lifecycle" in self._spec else 0
+        await asyncio.sleep(before)
+        self.process.terminate()
+        grace_s = self.manifest["spec"]["terminationGracePeriodSeconds"] - before
+        await until(lambda: self.process.poll() is not None, grace_s)
+
+    def _report(self, is_ready):
+        if is_ready != self.is_ready:
+            self.is_ready = is_ready
+            now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+            condition = {"type": "Ready", "status": str(is_ready), "lastTransitionTime": now}
+            status = {"phase": "Running", "conditions": [condition]}
+            self._release.call(f"pods/{self.name}/status", {"status": status}, "PATCH")
+
+    def _mount(self, mount, group):
+        volume = next(each for each in self.manifest["spec"]["volumes"] if each["name"] == mount["name"])
+        if source := volume.get("secret"):
+            files = self._release.secret(source["secretName"])
+        elif source := volume.get("configMap"):
+            files = self._release.call(f"configmaps/{source['name']}")["data"]
+        else:
+            self.container.make_writable(mount["mountPath"])
+            return
+        for item in source.get("items") or [{"key": key, "path": key} for key in files]:
+            path = f"{mount['mountPath']}/{item['path']}"
+            self.container.write(path, files[item["key"]], source["defaultMode"], group)
+
+    def _value(self, entry):
+        match entry:
+            case {"valueFrom": {"secretKeyRef": {"name": name, "key": key}}}:
+                return self._release.secret(name)[key]
+            case {"valueFrom": {"fieldRef": {"fieldPath": path}}}:
+                return {"status.podIP": self.address, "metadata.name": self.name}[path]
+        return entry["value"]

@@ -1,0 +1,63 @@
+"""compose.yaml, as Compose itself reads it, with its services as local processes."""
+
+import json
+import os
+import subprocess
+
+from omni_pipeline.loader import load_pipeline
+from tests.cluster import PATIENCE_S, ROOT, counting, until
+from tests.kube.caller import Caller
+from tests.kube.container import Container, Hosts, new_address
+
+KEYS = {"OMNI_CLUSTER_SECRET": "sixteen characters or more", "OMNI_API_KEY": "a key for the API"}
+
+
+def read_compose(folder, environment):
+    command = [
+        "docker-compose",
+        "--file",
+        ROOT / "compose.yaml",
+        "--env-file",
+        os.devnull,
+        "config",
+        "--format=json",
+    ]
+    environment = {"PATH": os.environ["PATH"], "HOME": folder, **environment}
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=PATIENCE_S)
+
+
+def test_it_asks_for_a_cluster_secret(tmp_path):
+    done = read_compose(tmp_path, {})
+    assert done.returncode and "OMNI_CLUSTER_SECRET" in done.stderr
+
+
+async def test_its_commands_serve_a_request(cluster):
+    """The synthetic engine takes the place of each model."""
+    services = json.loads(read_compose(cluster.folder, KEYS).stdout)["services"]
+    stages = load_pipeline("voice").stages
+    assert set(services) == {"head", "coordinator", *(stage.name for stage in stages)}
+    plain = {"engine": "synthetic", "model": None, "final_output_type": None}
+    overrides = {"OMNI_STAGE_OVERRIDES": json.dumps({stage.name: plain for stage in stages})}
+
+    hosts, processes = Hosts(cluster.folder), {}
+    for name in services:
+        hosts.add(name, new_address())
+    for name, service in services.items():
+        container = Container(cluster, hosts, hosts.addresses[name], 10001, 10001)
+        for path in service["tmpfs"]:
+            container.make_writable(path.partition(":")[0])
+        environment = {key: value for key, value in service["environment"].items() if value is not None}
+        processes[name] = container.start(service["command"], environment | overrides)
+    await until(lambda: "ready" in processes["head"].log or any(each.poll() for each in processes.values()))
+
+    (port,) = services["head"]["ports"]
+    caller = Caller(f"http://{hosts.addresses['head']}:{port['target']}", {"api-key": KEYS["OMNI_API_KEY"]})
+    assert await caller.complete(3, model="voice") == counting(3)
+    assert (await caller.call("/v1/models"))[0] == 401
+    for stage in stages:
+        service = services[stage.name]
+        assert service["stop_grace_period"] == f"{stage.drain_grace_s + 20:g}s"
+        _, *check = (
+            word.replace("localhost", hosts.addresses[stage.name]) for word in service["healthcheck"]["test"]
+        )
+        assert Container(cluster, hosts, new_address(), 10001, 10001).start(check, {}).wait(PATIENCE_S) == 0

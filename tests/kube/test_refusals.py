@@ -1,0 +1,53 @@
+"""Bad values install nothing, and the error names the cause."""
+
+import re
+
+import pytest
+
+from tests.cluster import synthetic
+from tests.kube.release import Refused, pipeline
+
+HPA = {"autoscaling": {"kind": "hpa"}}
+
+
+def stage(name="only", **keys):
+    return {"pipeline": pipeline(synthetic(name, **keys))}
+
+
+CASES = [
+    ({"coordinator": {"replicas": 2}}, "coordinator.replicas is 2, and without etcd"),
+    ({"etcd": {"bundled": True, "endpoints": ["http://etcd:2379"]}}, "are both set"),
+    ({"etcd": {"endpoints": ["etcd:2379"]}}, "/etcd/endpoints/0"),
+    ({"etcd": {"endpoints": ["http://etcd:2379"], "tlsSecret": "mine"}}, "use https://"),
+    ({"etcd": {"bundled": True, "clientCertificate": False}}, "admits no client without one"),
+    ({"head": {"replicas": -1}}, "/head/replicas"),
+    ({"head": {"replica": 3}}, "'replica' not allowed"),
+    ({"head": {"tls": {"mutual": True}}}, "head.tls.mutual needs head.tls.secret"),
+    (
+        {"head": {"tls": {"secret": "mine"}}, "metrics": {"serviceMonitor": {"enabled": True}}},
+        "needs metrics.serviceMonitor.tlsConfig",
+    ),
+    ({"files": {"pipeline.yaml": ""}}, "put the pipeline there"),
+    ({"stages": {"think": {}}}, "stages.think: the pipeline has no such stage; it has synthetic"),
+    ({"stages": {"synthetic": {"replicas": 2}}}, "'replicas' not allowed"),
+    ({"autoscaling": {"kind": "keda"}}, "set autoscaling.keda.prometheusUrl"),
+    ({"pipeline": pipeline()}, "/pipeline/stages"),
+    ({"pipeline": pipeline(synthetic(), synthetic())}, 'stage "only": another stage has this name'),
+    (stage("two words"), "/pipeline/stages/0/name"),
+    (stage(num_replicas=-1), "/pipeline/stages/0/num_replicas"),
+    (stage(devices=0), "replace devices with num_gpus"),
+    (stage(num_gpus=0.5), "Kubernetes gives out whole GPUs"),
+    (stage(autoscale={"max": 2}), "set autoscaling.kind to hpa or keda"),
+    (stage(autoscale={"min": 2}) | HPA, "missing property 'max'"),
+    (stage(autoscale={"min": 3, "max": 2}) | HPA, "min (3) is above max (2)"),
+    (stage(autoscale={"min": 0, "max": 2}) | HPA, "an HPA does not scale to zero"),
+    (stage(autoscale={"max": 2, "down_delay_s": 3601}) | HPA, "/autoscale/down_delay_s"),
+    (stage("_odd", autoscale={"max": 2}) | HPA, "an HPA selects its metric by this name"),
+]
+
+
+@pytest.mark.parametrize(("values", "cause"), CASES, ids=[cause for _, cause in CASES])
+async def test_bad_values_are_refused(release, values, cause):
+    with pytest.raises(Refused, match=re.escape(cause)):
+        await release.apply(**values)
+    assert not release.all("deployments") and not release.all("secrets")
