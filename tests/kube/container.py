@@ -16,6 +16,7 @@ from tests.cluster import BIN, ROOT
 
 NETWORK = f"127.{10 + os.getpid() % 240}"
 _ADDRESSES = (f"{NETWORK}.{high}.{low}" for high, low in itertools.product(range(128), range(1, 255)))
+_NUMBERS = itertools.count()
 _SYSTEM = ("/usr", "/bin", "/lib", "/lib64")
 
 
@@ -40,7 +41,8 @@ class Container:
     def __init__(self, cluster, hosts, address, user, group):
         assert os.geteuid() == 0, "a mount namespace needs root"
         self._cluster, self.address, self._user, self._group = cluster, address, user, group
-        self.root = cluster.folder / f"root-{address}"
+        self.root = cluster.folder / f"root{next(_NUMBERS)}"
+        self._kept = {}
         self.write("/etc/nsswitch.conf", "hosts: files\n")
         self.write("/etc/resolv.conf", f"nameserver {address}\n")  # So that no question leaves this machine.
         (self.root / "etc/hosts").hardlink_to(hosts.path)
@@ -56,31 +58,40 @@ class Container:
         self._inside(path).mkdir(parents=True, exist_ok=True)
         self._inside(path).chmod(0o777)
 
+    def attach(self, path, claim):
+        """A folder that outlives this container."""
+        self._kept[path] = folder = self._cluster.folder / claim
+        folder.mkdir(exist_ok=True)
+        folder.chmod(0o777)
+
     def start(self, command, environment):
         image = {"PATH": f"{BIN}:/usr/local/bin:/usr/bin"}
         if platform.machine() == "aarch64":
             image["ETCD_UNSUPPORTED_ARCH"] = "arm64"
         return self._cluster.start(
-            *("unshare", "--mount", "--propagation=private", "sh", "-ec", self._mounts(), "sh"),
+            *("unshare", "--mount", "--propagation=private", "sh", "-e", self._write_script()),
             *("chroot", f"--userspec={self._user}:{self._group}", f"--groups={self._group}", self.root),
             *("env", "-i", *(f"{name}={value}" for name, value in (image | environment).items())),
             *(word.replace("0.0.0.0", self.address) for word in command),
         )
 
-    def _mounts(self):
+    def _write_script(self):
+        """It mounts what the root folder lacks, and then becomes its arguments."""
         script = self.root.with_name(f"{self.root.name}.sh")
         wanted = {Path(path) for path in (*_SYSTEM, ROOT, sys.prefix, sys.base_prefix, *sys.path) if path}
         folders = {path for path in wanted if path.is_dir() and not wanted & set(path.parents)}
-        mounts = [("--bind", "-o", "ro", folder) for folder in sorted(folders)] + [("--rbind", "/proc")]
-        for *_, folder in mounts:
-            self._inside(folder).mkdir(parents=True, exist_ok=True)
-        for device in ("/dev/null", "/dev/urandom"):
-            self._inside(device).parent.mkdir(exist_ok=True)
-            self._inside(device).touch()
-            mounts.append(("--bind", device))
-        lines = [shlex.join(map(str, ("mount", "-n", *words, self._inside(words[-1])))) for words in mounts]
-        script.write_text("\n".join(lines))
-        return f'. {shlex.quote(str(script))}; exec "$@"'
+        mounts = [("--bind -o ro", folder, folder) for folder in sorted(folders)]
+        mounts += [("--bind", folder, path) for path, folder in self._kept.items()]
+        mounts += [("--rbind", path, path) for path in ("/proc", "/dev/null", "/dev/urandom")]
+        lines = []
+        for how, source, path in mounts:
+            if Path(source).is_dir():
+                self._inside(path).mkdir(parents=True, exist_ok=True)
+            else:
+                self.write(path, "")
+            lines.append(f"mount -n {how} {shlex.join(map(str, (source, self._inside(path))))}")
+        script.write_text("\n".join([*lines, 'exec "$@"']))
+        return script
 
     def _inside(self, path):
         return self.root / Path(path).relative_to("/")

@@ -86,12 +86,14 @@ class Node:
 
     def _start(self, manifest):
         spec, address = manifest["spec"], new_address()
-        if "subdomain" in spec:
+        if "subdomain" in spec:  # A hosts file cannot forget, so such a pod gets its old address again.
             service = self._release.call(f"services/{spec['subdomain']}")["spec"]
             assert service["clusterIP"] == "None" and service["publishNotReadyAddresses"], (
                 "it has no name yet"
             )
-            self.hosts.add(f"{spec['hostname']}.{spec['subdomain']}.{self._release.namespace}.svc", address)
+            name = f"{spec['hostname']}.{spec['subdomain']}.{self._release.namespace}.svc"
+            address = self.hosts.addresses.get(name, address)
+            self.hosts.add(name, address)
         pod = Pod(self._release, self._cluster, self.hosts, manifest, address)
         self.history[manifest["metadata"]["uid"]] = pod
         self._tasks.append(asyncio.create_task(pod.live()))

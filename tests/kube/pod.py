@@ -84,6 +84,9 @@ class Pod:
             files = self._release.secret(source["secretName"])
         elif source := volume.get("configMap"):
             files = self._release.call(f"configmaps/{source['name']}")["data"]
+        elif source := volume.get("persistentVolumeClaim"):
+            self.container.attach(mount["mountPath"], source["claimName"])
+            return
         else:
             self.container.make_writable(mount["mountPath"])
             return

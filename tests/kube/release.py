@@ -60,6 +60,7 @@ class Release:
         environment = {
             "PATH": os.environ["PATH"],
             "HOME": folder,
+            "HELM_QPS": "500",
             "KUBECONFIG": self.control_plane.kubeconfig,
         }
         done = await asyncio.to_thread(

@@ -9,7 +9,7 @@ from tests.cluster import PATIENCE_S, ROOT, counting, until
 from tests.kube.caller import Caller
 from tests.kube.container import Container, Hosts, new_address
 
-KEYS = {"OMNI_CLUSTER_SECRET": "sixteen characters or more", "OMNI_API_KEY": "a key for the API"}
+KEYS = {"OMNI_CLUSTER_SECRET": "sixteen characters or more", "OMNI_API_KEY": "a-key-for-the-api"}
 
 
 def read_compose(folder, environment):

@@ -138,15 +138,19 @@ async def test_an_upgrade_leaves_the_count_of_an_autoscaled_stage_alone(release)
     await release.apply(pipeline=fixed)
     await release.apply(pipeline=scaled, autoscaling=keda)
     assert counts(release)["only"] == 3
-    for count in (0, 5):
-        release.scale("only", count)
-        await release.apply(pipeline=scaled, autoscaling=keda)
-        assert counts(release)["only"] == count
+    release.scale("only", 5)
+    await release.apply(pipeline=scaled, autoscaling=keda)
+    assert counts(release)["only"] == 5
 
     with pytest.raises(Refused, match="conflict"):
         await release.apply(pipeline=fixed)
     await release.apply("--force-conflicts", pipeline=fixed)
     assert counts(release)["only"] == 3 and not release.all("scaledobjects")
+
+    await release.apply(pipeline=scaled, autoscaling=keda)
+    release.scale("only", 0)
+    await release.apply(pipeline=scaled, autoscaling=keda)
+    assert counts(release)["only"] == 0
 
 
 @pytest.mark.parametrize("top", [{}, {"drain_grace_s": 90.5}])

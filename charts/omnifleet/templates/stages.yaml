@@ -75,9 +75,11 @@ that Helm has set would reset it to 1, so a running stage keeps its own until so
 */}}
 {{- define "omnifleet.replica.inheritedCount" -}}
 {{- with lookup "apps/v1" "Deployment" (first .).Release.Namespace (last .) -}}
-{{- $wasScaled := false -}}
-{{- range .metadata.managedFields }}{{ if eq (toString .subresource) "scale" }}{{ $wasScaled = true }}{{ end }}{{ end -}}
-{{- if and (not $wasScaled) (gt (int .spec.replicas) 1) }}{{ int .spec.replicas }}{{ end -}}
+{{- $isOurs := false -}}
+{{- range .metadata.managedFields -}}
+{{- if and (eq .manager "helm") (hasKey (dig "fieldsV1" "f:spec" dict .) "f:replicas") }}{{ $isOurs = true }}{{ end -}}
+{{- end -}}
+{{- if and $isOurs (gt (int .spec.replicas) 1) }}{{ int .spec.replicas }}{{ end -}}
 {{- end -}}
 {{- end }}
 
