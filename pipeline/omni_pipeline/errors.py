@@ -69,9 +69,15 @@ class EngineDead(EngineDown):
     """Like EngineDown, but for good: the replica exits."""
 
 
+def brief(value: object) -> str:
+    """As much of what a caller wrote as a message has room for."""
+    text = str(value)
+    return text if len(text) <= 200 else f"{text[:200]}..."
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     """Says that `name` is no `kind`, and offers the nearest one, or else all of them."""
-    known = list(known)
-    if nearest := difflib.get_close_matches(str(name), known, n=1):
+    known, name = list(known), brief(name)  # Comparing takes many times the memory of the name.
+    if nearest := difflib.get_close_matches(name, known, n=1):
         return f'unknown {kind} "{name}" (did you mean "{nearest[0]}"?)'
     return f'unknown {kind} "{name}" (known: {", ".join(known) or "none"})'
