@@ -1,6 +1,6 @@
 """The vocabulary that heads, replicas and users' stages share."""
 
-from omni_pipeline.chunk import Audio, Chunk, Image, Logprob, Progress, ToolCall, Video
+from omni_pipeline.chunk import Audio, Chunk, Image, Logprob, Progress, Segment, ToolCall, Video
 from omni_pipeline.errors import EngineDead, EngineDown, InvalidRequest, OmniError, PipelineError
 from omni_pipeline.prompt import Attachment, Message, Prompt
 from omni_pipeline.sampling import SamplingParams
@@ -20,6 +20,7 @@ __all__ = [
     "Progress",
     "Prompt",
     "SamplingParams",
+    "Segment",
     "ToolCall",
     "Video",
 ]

@@ -6,6 +6,8 @@ import wave
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from fractions import Fraction
+from functools import reduce
+from itertools import chain, groupby
 
 import av
 import av.container
@@ -18,8 +20,18 @@ from omni_pipeline.errors import InvalidRequest
 OUTPUT_RATE = 24_000  # What OpenAI's clients assume of raw PCM.
 MAX_INPUT_SECONDS = 1800
 
-# Playlist formats are left out: they would make FFmpeg open whatever files or URLs an upload names.
-_INPUT_CONTAINERS = "wav,w64,aiff,caf,au,mp3,aac,flac,ogg,mov,matroska"
+_INPUT_RATES = range(1000, 384_001)
+_MAX_SAMPLES_PER_S = 768_000
+_MAX_PACKETS_PER_S = 1000
+_INPUT_OPTIONS = {
+    # Playlist formats are left out: they would make FFmpeg open whatever files or URLs an upload names.
+    "format_whitelist": "wav,w64,aiff,caf,au,mp3,aac,flac,ogg,mov,matroska,mpeg",
+    "max_pixels": "1",  # Or it would decode a film's first pictures, of any size, just to describe them.
+}
+_MUXER_OPTIONS = {
+    "mp3": {"write_xing": "0"},  # That header is filled in at the end, by when a stream has sent it.
+    "opus": {"page_duration": "100000"},  # In microseconds. By default, a whole second is held back.
+}
 _OUTPUT_CODECS = {
     "mp3": ("mp3", "libmp3lame"),
     "opus": ("ogg", "libopus"),
@@ -30,37 +42,63 @@ _WAV_FLOAT = 3
 _LENGTH_IN_HEADER = ("wav", "flac")
 
 
-def decode(data: bytes, sample_rate: int, *, param: str) -> Audio:
-    """The sound in a file of any common format, mixed to mono. Errors name `param`."""
+def decode(data: bytes, sample_rate: int, *, param: str, earlier_s: float = 0) -> Audio:
+    """The sound in a file of any common format, mixed to mono. Errors name `param`.
+
+    `earlier_s` is how much of the limit the request's other files have used.
+    """
     if not data:
         raise InvalidRequest(f"{param}: the audio file is empty", param=param)
-    resampler = av.AudioResampler("flt", "mono", sample_rate)
-    pcm = bytearray()
+    pcm = io.BytesIO()
     try:
-        with av.open(io.BytesIO(data), "r", options={"format_whitelist": _INPUT_CONTAINERS}) as container:
+        with av.open(io.BytesIO(data), "r", options=_INPUT_OPTIONS, metadata_errors="ignore") as container:
             if not container.streams.audio:
                 raise InvalidRequest(f"{param}: the file has no audio track", param=param)
-            for frame in _frames(container):
-                pcm += _bytes(resampler.resample(frame))
-                if len(pcm) > MAX_INPUT_SECONDS * sample_rate * SAMPLE_BYTES:
-                    raise InvalidRequest(
-                        f"{param}: the audio is over {MAX_INPUT_SECONDS} s long", param=param
-                    )
-            pcm += _bytes(resampler.resample(None))
+            # Files that were joined may change their rate or their channels on the way.
+            for _, frames in groupby(_frames(container, earlier_s, param), _shape):
+                resampler = av.AudioResampler("flt", rate=sample_rate)
+                for frame in chain(frames, [None]):
+                    pcm.writelines(map(_mixed, resampler.resample(frame)))
     except (av.FFmpegError, ValueError, OSError) as error:
         reason = getattr(error, "strerror", None) or error
         raise InvalidRequest(
             f"{param}: cannot be read as WAV, MP3, FLAC, Ogg, M4A or WebM audio ({reason})", param=param
         ) from None
-    if not pcm:
+    if not pcm.tell():
         raise InvalidRequest(f"{param}: the audio file holds no samples", param=param)
-    return Audio(bytes(pcm), sample_rate)
+    return Audio(pcm.getvalue(), sample_rate)
 
 
-def _frames(container: av.container.InputContainer) -> Iterator[av.AudioFrame]:
-    for packet in container.demux(container.streams.audio[0]):
+def _frames(container: av.container.InputContainer, earlier_s: float, param: str) -> Iterator[av.AudioFrame]:
+    """The limits apply before resampling, which could make one frame any size."""
+    seconds, samples = 0.0, 0
+    for count, packet in enumerate(container.demux(container.streams.audio[0])):
+        if count > _MAX_PACKETS_PER_S * (seconds + 1):
+            raise ValueError("its packets hold next to no sound")
         with suppress(av.InvalidDataError):  # Tags and padding inside an MP3, which players skip too.
-            yield from packet.decode()
+            for frame in packet.decode():
+                if frame.sample_rate not in _INPUT_RATES:
+                    raise ValueError(f"its sample rate is {frame.sample_rate} Hz")
+                seconds += frame.samples / frame.sample_rate
+                samples += frame.samples * frame.layout.nb_channels
+                if earlier_s + seconds > MAX_INPUT_SECONDS + 1e-6:
+                    what = "the audio of this request" if earlier_s else "the audio"
+                    raise InvalidRequest(f"{param}: {what} is over {MAX_INPUT_SECONDS} s long", param=param)
+                if samples > _MAX_SAMPLES_PER_S * (seconds + 1):
+                    raise ValueError(f"its channels have over {_MAX_SAMPLES_PER_S:,} samples a second")
+                yield frame
+
+
+def _shape(frame: av.AudioFrame) -> tuple[str, str, int]:
+    return frame.format.name, frame.layout.name, frame.sample_rate
+
+
+def _mixed(frame: av.AudioFrame) -> bytes:
+    """FFmpeg's own mix of float samples adds the channels up, so that it goes past full scale."""
+    channels = frame.to_ndarray().reshape(frame.samples, -1).T
+    if not np.isfinite(channels).all():
+        raise ValueError("some samples are not numbers")
+    return bytes((reduce(np.add, channels) / len(channels)).data)
 
 
 def change_speed(audio: Audio, speed: float) -> Audio:
@@ -97,29 +135,34 @@ class Encoder:
     def __init__(self, format: str) -> None:
         self._format = format
         self._resampler = av.AudioResampler("s16", "mono", OUTPUT_RATE)
+        self._input_rate = OUTPUT_RATE
         self._samples = 0
         self._file = io.BytesIO()
         self._handed_out = 0
         self._container = None
         if format in _OUTPUT_CODECS:
             container, codec = _OUTPUT_CODECS[format]
-            # An MP3's Xing header is filled in at the end, by when a stream has already sent it.
-            options = {"write_xing": "0"} if format == "mp3" else {}
-            self._container = av.open(self._file, "w", format=container, options=options)
+            self._container = av.open(self._file, "w", format=container, options=_MUXER_OPTIONS.get(format))
             self._container.add_stream(codec, rate=OUTPUT_RATE, layout="mono")
 
     def write(self, audio: Audio) -> bytes:
         if audio.pcm:
+            self._input_rate = audio.sample_rate
             self._encode(self._resampler.resample(_frame(audio)))
         return b"" if self._format in _LENGTH_IN_HEADER else self._new_bytes()
 
     def finish(self) -> bytes:
+        if self._container and not self._samples:  # With no frame at all, players do not know the file.
+            self._encode(self._resampler.resample(_frame(self._silence())))
         self._encode(self._resampler.resample(None))
         if self._container:
             self._container.start_encoding()
             self._container.mux(self._container.streams.audio[0].encode(None))
             self._container.close()
         return _wav(self._new_bytes()) if self._format == "wav" else self._new_bytes()
+
+    def _silence(self) -> Audio:
+        return Audio(bytes(SAMPLE_BYTES * self._input_rate // 10), self._input_rate)
 
     def _encode(self, frames: list[av.AudioFrame]) -> None:
         if self._container is None:
@@ -138,7 +181,7 @@ class Encoder:
 
 
 def encode(audio: Audio | None, format: str) -> bytes:
-    """A whole file. With no audio, it is a file with no samples."""
+    """A whole file. With no audio, it has no samples, or as little silence as players need."""
     encoder = Encoder(format)
     return (encoder.write(audio) if audio else b"") + encoder.finish()
 

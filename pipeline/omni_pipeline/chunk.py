@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
 
 SAMPLE_BYTES = 4
+MAX_PIXELS = 64_000_000
 
 
 class Audio(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -116,6 +117,18 @@ class Logprob(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, 
     top: tuple[Logprob, ...] = ()
 
 
+class Segment(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+    """A stretch of a transcript, with its times in seconds from the start of the audio."""
+
+    start: float
+    end: float
+    text: str
+    token_ids: tuple[int, ...] = ()
+    language: str | None = None
+    avg_logprob: float = 0
+    no_speech_prob: float = 0
+
+
 class ToolCall(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """A call of a function, or a piece of one. The pieces of a call have the same `index`."""
 
@@ -163,6 +176,7 @@ class Chunk(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc
     embedding: tuple[float, ...] = ()
     prompt_logprobs: tuple[Logprob, ...] = ()
     videos: tuple[Video, ...] = ()
+    segments: tuple[Segment, ...] = ()
 
     @classmethod
     def join(cls, chunks: Sequence[Chunk]) -> Chunk:

@@ -80,6 +80,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     speed: Speed | None = None
     language: str | None = None
     initial_prompt: str | None = None
+    timestamps: bool | None = None
 
     # Embeddings
     dimensions: Dimensions | None = None
@@ -124,9 +125,10 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "tool_choice": ("none", "auto"),
     "negative_prompt": ("",),
     "output_format": ("png", "jpeg", "webp"),  # An image says what it is, and the HTTP API converts it.
+    "timestamps": (True, False),  # Without them, the HTTP API gives the whole text the times of the audio.
     "voice": DEFAULT_VOICE_NAMES,
 }
-_MAX_DEPTH = 100
+MAX_DEPTH = 100
 
 
 def asks_for_nothing(name: str, value: Any) -> bool:
@@ -143,8 +145,8 @@ def check_free_form(params: SamplingParams) -> SamplingParams:
 
 def _unsendable(value: Any, depth: int) -> str | None:
     if isinstance(value, dict | list | tuple):
-        if depth > _MAX_DEPTH:
-            return f"nested more than {_MAX_DEPTH} deep"
+        if depth > MAX_DEPTH:
+            return f"nested more than {MAX_DEPTH} deep"
         inner = (*value, *value.values()) if isinstance(value, dict) else value
         return next(filter(None, (_unsendable(each, depth + 1) for each in inner)), None)
     if isinstance(value, int) and not -(2**63) <= value < 2**64:

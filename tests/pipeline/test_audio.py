@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from omni_pipeline import Audio, InvalidRequest, audio
+from tests.sounds import RECORDINGS, recorded, wav
 
 TONE = Audio.from_samples(0.5 * np.sin(2 * np.pi * 440 * np.arange(22_050) / 22_050), 22_050)
 
@@ -64,3 +65,48 @@ def test_audio_past_the_limit_is_refused(monkeypatch):
     monkeypatch.setattr(audio, "MAX_INPUT_SECONDS", 0.5)
     with pytest.raises(InvalidRequest, match="s long"):
         audio.decode(audio.encode(TONE, "flac"), 16_000, param="file")
+
+
+@pytest.mark.parametrize("kind", RECORDINGS)
+def test_any_recording_keeps_its_pitch_length_and_level(kind):
+    sound = audio.decode(RECORDINGS[kind](TONE), 16_000, param="file")
+    assert sound.seconds == pytest.approx(1, abs=0.06)
+    assert pitch(sound) == pytest.approx(440, abs=2)
+    assert 0.2 < sound.samples.std() < 0.37
+
+
+def test_joined_files_may_differ_in_rate_and_channels():
+    files = recorded(TONE, "mp3", "libmp3lame", 44_100, "stereo") + recorded(
+        TONE, "mp3", "libmp3lame", 22_050
+    )
+    assert audio.decode(files, 16_000, param="file").seconds == pytest.approx(2, abs=0.2)
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: audio.to_float_wav(Audio.from_samples([np.nan] * 100, 8000)), "not numbers"),
+        (lambda: wav([0] * 100, 2**30), "sample rate"),
+        (lambda: wav([0] * 150_000, 384_000, 8), "samples a second"),
+        (
+            lambda: recorded(TONE, "flac", "flac", 96_000, codec_options={"frame_size": "16"}),
+            "next to no sound",
+        ),
+    ],
+)
+def test_a_file_that_no_recorder_makes_is_refused(make, words):
+    with pytest.raises(InvalidRequest, match=words):
+        audio.decode(make(), 16_000, param="file")
+
+
+@pytest.mark.parametrize("format", ["mp3", "opus", "aac", "pcm"])
+def test_a_stream_holds_back_little_of_what_was_written(format):
+    sent = audio.Encoder(format).write(TONE)
+    heard_s = len(sent) / 48_000 if format == "pcm" else audio.decode(sent, 8000, param="file").seconds
+    assert heard_s > 0.75
+
+
+@pytest.mark.parametrize("format", ["mp3", "opus", "aac", "flac"])
+def test_no_sound_is_still_a_file_that_plays(format):
+    sound = audio.decode(audio.encode(None, format), 8000, param="file")
+    assert sound.seconds < 0.25 and np.abs(sound.samples).max() < 1e-3

@@ -5,7 +5,7 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from omni_pipeline import Audio, Image, Message, Prompt, SamplingParams, audio
+from omni_pipeline import Audio, Image, Message, Prompt, SamplingParams, audio, images
 
 Json = dict[str, Any]
 
@@ -72,7 +72,8 @@ def _part(part: str | Image | Audio) -> Json:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     if isinstance(part, Image):
-        url = f"data:image/{part.format};base64,{base64.b64encode(part.data).decode()}"
+        plain = images.as_plain(part)
+        url = f"data:image/{plain.format};base64,{base64.b64encode(plain.data).decode()}"
         return {"type": "image_url", "image_url": {"url": url}}
     file = audio.to_float_wav(part)  # Without soundfile, vLLM reads 16-bit samples 32,768 times too loud.
     return {
