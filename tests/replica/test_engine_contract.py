@@ -92,7 +92,7 @@ def test_whisper_makes_up_no_words_for_a_long_silence():
     requests = [
         Request(Prompt(audio=sound)) for sound in (Audio.join([question, silence, question]), silence)
     ]
-    assert Whisper("openai/whisper-tiny").run_batch(requests) == [
+    assert [chunk.text for chunk in Whisper("openai/whisper-tiny").run_batch(requests)] == [
         " ".join(["How far away is the sun?"] * 2),
         "",
     ]

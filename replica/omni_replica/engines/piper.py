@@ -12,6 +12,7 @@ from omni_pipeline.errors import unknown
 from omni_pipeline.sampling import DEFAULT_VOICE_NAMES
 from omni_pipeline.sources import PIPER_VOICE
 from omni_replica import Request, Stage
+from omni_replica.engines.speakable import speakable
 from omni_replica.text import SpokenText, has_words
 
 VOICES_REPOSITORY = "rhasspy/piper-voices"
@@ -59,11 +60,11 @@ class Piper(Stage):
     def _speak(self, sentence: str, speaker: int | None, speed: float) -> Chunk:
         from piper import SynthesisConfig
 
-        if not has_words(sentence):
-            return Chunk(text=sentence)
         config = self._voice.config
+        words = speakable(sentence, config.espeak_voice)  # It has no [[...]], which Piper takes for phonemes.
+        if not has_words(words):
+            return Chunk(text=sentence)
         settings = SynthesisConfig(speaker, config.length_scale, *self._noise)
-        words = sentence.replace("[[", "[").replace("\0", " ")  # Piper takes [[...]] for raw phonemes.
         sounds = [part.audio_float_array for part in self._voice.synthesize(words, settings)]
         pause = np.zeros(int(_PAUSE_S * config.sample_rate), np.float32)
         sound = Audio.from_samples(np.concatenate([*sounds, pause]), config.sample_rate)

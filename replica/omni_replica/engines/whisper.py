@@ -1,24 +1,43 @@
 """Speech to text, with a Whisper model."""
 
+import re
 from collections import defaultdict
-from typing import Annotated, Any
+from itertools import compress
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from msgspec import Meta
+from msgspec.structs import replace
 
-from omni_pipeline import Audio, InvalidRequest
+from omni_pipeline import Audio, Chunk, InvalidRequest, SamplingParams, Segment
 from omni_pipeline.audio import resample
+from omni_pipeline.errors import brief
 from omni_replica import Request, Stage
 from omni_replica.engines.weights import Dtype, load_model, load_processor, loaded_revision
+from omni_replica.engines.whisper_scores import Found, score_segments
 
-_SILENCE = 1e-3  # -60 dB. Whisper makes words up for a stretch with nothing in it.
+# Whisper makes words up for a stretch with nothing in it.
+_SILENCE = 3e-4  # -70 dB
+_FAINT = 0.03  # -30 dB
+_PAUSE = 0.03  # Of a segment's loudest step.
+_STEP_S = 0.1
 _SLACK_S = 1  # Its timestamps are only about this exact.
 _MAX_HINT_TOKENS = 223  # Half of the decoder's context, less the token that marks a hint.
 
 
+class _Manner(NamedTuple):
+    """What clips must have in common to share a call."""
+
+    is_long: bool
+    """It does not fit Whisper's 30 s window."""
+    is_timed: bool
+    language: str | None
+    hint: str | None
+
+
 class Whisper(Stage):
     recovery = "replay"
-    honours = ("language", "initial_prompt", "temperature")
+    honours = ("language", "initial_prompt", "temperature", "timestamps")
 
     def __init__(
         self,
@@ -41,84 +60,114 @@ class Whisper(Stage):
         ]
 
     def warm_up(self) -> None:
-        self._transcribe([np.zeros(self._extractor.sampling_rate, np.float32)], None, None, max_new_tokens=2)
+        silence = np.zeros(self._extractor.sampling_rate, np.float32)
+        self._transcribe([silence], _Manner(False, False, None, None), max_new_tokens=2)
 
-    def run_batch(self, requests: list[Request]) -> list[str | InvalidRequest]:
-        results: list[str | InvalidRequest] = [""] * len(requests)
-        groups: dict[tuple[bool, str | None, str | None], dict[int, np.ndarray]] = defaultdict(dict)
+    def run_batch(self, requests: list[Request]) -> list[Chunk | InvalidRequest]:
+        results: list[Chunk | InvalidRequest] = [Chunk()] * len(requests)
+        groups: dict[_Manner, dict[int, np.ndarray]] = defaultdict(dict)
+        rate = self._extractor.sampling_rate
         for index, request in enumerate(requests):
+            params = request.params
             try:
-                samples = resample(self._checked_audio(request), self._extractor.sampling_rate).samples
+                language = self._checked_language(params)
             except InvalidRequest as error:
                 results[index] = error
                 continue
-            if not _is_silent(samples):
+            samples = resample(request.audio or Audio(b"", rate), rate).samples
+            if not _is_silent(samples, rate):
                 is_long = len(samples) > self._extractor.n_samples
-                groups[is_long, request.params.language, request.params.initial_prompt][index] = samples
-        for (_, language, hint), clips in groups.items():
-            for index, text in zip(
-                clips, self._transcribe(list(clips.values()), language, hint), strict=True
-            ):
-                results[index] = text
+                groups[_Manner(is_long, bool(params.timestamps), language, params.initial_prompt)][index] = (
+                    samples
+                )
+        for manner, clips in groups.items():
+            for index, chunk in zip(clips, self._transcribe(list(clips.values()), manner), strict=True):
+                results[index] = chunk
         return results
 
-    def _checked_audio(self, request: Request) -> Audio:
-        if request.params.temperature:
+    def _checked_language(self, params: SamplingParams) -> str | None:
+        if params.temperature:
             raise InvalidRequest("only a temperature of 0 is supported", param="temperature")
-        language, known = request.params.language, self._languages or ["en"]
-        if language is not None and language not in known:
+        if params.language is None:
+            return None
+        language = re.split("[-_]", params.language.strip().lower(), maxsplit=1)[0]  # A browser says "en-US".
+        if language not in (known := self._languages or ["en"]):
             raise InvalidRequest(
-                f'unknown language "{language}" (known: {", ".join(known)})', param="language"
+                f'unknown language "{brief(params.language)}" (known: {", ".join(known)})', param="language"
             )
-        return request.audio or Audio(b"", self._extractor.sampling_rate)
+        return language
 
-    def _transcribe(
-        self, clips: list[np.ndarray], language: str | None, hint: str | None, **options: Any
-    ) -> list[str]:
-        """Either every clip fits Whisper's 30 s window, or none does."""
-        is_long = len(clips[0]) > self._extractor.n_samples
+    def _transcribe(self, clips: list[np.ndarray], manner: _Manner, **options: Any) -> list[Chunk]:
         features = self._extractor(
             clips,
             sampling_rate=self._extractor.sampling_rate,
             truncation=False,
-            padding="longest" if is_long else "max_length",
+            padding="longest" if manner.is_long else "max_length",
             return_attention_mask=True,
             return_tensors="pt",
         ).to(self.model.device)
         if self._languages:
-            options |= {"language": language, "task": "transcribe"}
-        if hint:
-            ids = self._processor.get_prompt_ids(hint.replace("<|", "< |"), return_tensors="pt")
+            options |= {"language": manner.language, "task": "transcribe"}
+        if manner.hint:
+            ids = self._processor.get_prompt_ids(manner.hint.replace("<|", "< |"), return_tensors="pt")
             options["prompt_ids"] = ids[[0, *range(max(1, len(ids) - _MAX_HINT_TOKENS), len(ids))]].to(
                 self.model.device
             )
         # With timestamps, each window starts where the last whole segment ended, so no word is cut in two.
-        tokens = self.model.generate(
-            features.input_features.to(self.model.dtype),
+        in_segments = manner.is_long or manner.is_timed
+        spectra = features.input_features.to(self.model.dtype)
+        output = self.model.generate(
+            spectra,
             attention_mask=features.attention_mask,
-            return_timestamps=is_long,
-            return_segments=is_long,
+            return_timestamps=in_segments,
+            return_segments=in_segments,
             **options,
         )
-        if is_long:
-            tokens = [
-                self._spoken(segments, clip) for segments, clip in zip(tokens["segments"], clips, strict=True)
-            ]
-        return [text.strip() for text in self._processor.batch_decode(tokens, skip_special_tokens=True)]
+        if not in_segments:
+            return [Chunk(self._text(tokens.tolist()).strip()) for tokens in output]
+        return [self._spoken(*each, manner) for each in zip(output["segments"], clips, spectra, strict=True)]
 
-    def _spoken(self, segments: list[dict[str, Any]], clip: np.ndarray) -> list[int]:
-        def around(segment: dict[str, Any]) -> np.ndarray:
-            rate = self._extractor.sampling_rate
-            start, end = (segment["start"] - _SLACK_S) * rate, (segment["end"] + _SLACK_S) * rate
-            return clip[max(0, int(start)) : int(end)]
+    def _spoken(self, found: list[Found], clip: np.ndarray, spectrum: Any, manner: _Manner) -> Chunk:
+        rate = self._extractor.sampling_rate
 
-        return [
-            token
-            for segment in segments
-            if not _is_silent(around(segment))
-            for token in segment["tokens"].tolist()
+        def is_heard(start: float, end: float) -> bool:
+            around = clip[max(0, int((start - _SLACK_S) * rate)) : int((end + _SLACK_S) * rate)]
+            return start * rate < len(clip) and not _is_silent(around, rate)
+
+        found = [each for each in found if len(each["tokens"])]
+        heard = [is_heard(float(each["start"]), float(each["end"])) for each in found]
+        text = self._text([token for each in compress(found, heard) for token in each["tokens"].tolist()])
+        if not manner.is_timed:
+            return Chunk(text.strip())
+        scored = score_segments(self.model, spectrum, found, manner.language)
+        segments = [
+            _trimmed(replace(each, text=said), clip, rate)
+            for each in compress(scored, heard)
+            if (said := self._text(list(each.token_ids))).strip()
         ]
+        return Chunk(text.strip(), segments=tuple(segments))
+
+    def _text(self, tokens: list[int]) -> str:
+        text: str = self._processor.decode(tokens, skip_special_tokens=True)
+        return text
 
 
-def _is_silent(samples: np.ndarray) -> bool:
-    return not samples.size or bool(np.abs(samples).max() < _SILENCE)
+def _trimmed(segment: Segment, clip: np.ndarray, rate: int) -> Segment:
+    """Whisper counts a pause as part of the words after it, so their subtitle would come too soon."""
+    start, end = segment.start, max(segment.start, min(segment.end, len(clip) / rate))
+    levels = _levels(clip[int(start * rate) : int(end * rate)], rate)
+    if levels.size:
+        start += int(np.argmax(levels >= levels.max() * _PAUSE)) * _STEP_S
+    return replace(segment, start=round(start, 3), end=round(end, 3))
+
+
+def _is_silent(samples: np.ndarray, rate: int) -> bool:
+    """Nothing, or a microphone's hiss and hum: faint, and unlike speech as loud at one time as at another."""
+    levels = _levels(samples, rate)
+    loudest = levels.max(initial=0)
+    return bool(loudest < _SILENCE or loudest < min(_FAINT, 2 * np.quantile(levels, 0.1)))
+
+
+def _levels(samples: np.ndarray, rate: int) -> np.ndarray:
+    step = round(rate * _STEP_S)
+    return np.asarray(samples[: len(samples) // step * step].reshape(-1, step).std(axis=1))

@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 from typing import TypeVar
 
 import aiohttp
 import msgspec
 
-from omni_pipeline import Chunk, InvalidRequest, audio, images
+from omni_pipeline import Chunk, InvalidRequest, Segment, audio, images
 from omni_pipeline.errors import StageFailed
 from omni_replica import Request
 from omni_replica.engines.openai.upstream import Upstream
@@ -40,16 +41,23 @@ class Speech(Upstream):
 
 
 class Transcription(Upstream):
-    honours = ("language", "initial_prompt", "temperature", "extra")
+    honours = ("language", "initial_prompt", "temperature", "timestamps", "extra")
 
-    async def run(self, request: Request) -> str:
+    async def run(self, request: Request) -> Chunk:
         if request.audio is None:
-            return ""
-        params, file = request.params, await asyncio.to_thread(request.audio.to_wav)
+            return Chunk()
+        file = await asyncio.to_thread(request.audio.to_wav)
+        if request.params.timestamps:
+            with suppress(InvalidRequest):  # Not every server's model has timestamps.
+                return await self._ask(request, file, "verbose_json")
+        return await self._ask(request, file, None)
+
+    async def _ask(self, request: Request, file: bytes, format: str | None) -> Chunk:
         fields = {
-            "language": params.language,
-            "prompt": params.initial_prompt,
-            "temperature": params.temperature,
+            "language": request.params.language,
+            "prompt": request.params.initial_prompt,
+            "temperature": request.params.temperature,
+            "response_format": format,
         }
 
         def form() -> aiohttp.FormData:
@@ -57,9 +65,14 @@ class Transcription(Upstream):
             data.add_field("file", file, filename="audio.wav", content_type="audio/wav")
             return data
 
-        return msgspec.json.decode(
-            await self.fetch(request, "audio/transcriptions", form), type=_Transcript
-        ).text
+        heard = msgspec.json.decode(await self.fetch(request, "audio/transcriptions", form), type=_Transcript)
+        segments = [
+            Segment(
+                s.start, s.end, s.text, s.tokens, heard.language, s.avg_logprob or 0, s.no_speech_prob or 0
+            )
+            for s in heard.segments or ()
+        ]
+        return Chunk(heard.text, segments=tuple(segments))
 
 
 class Images(Upstream):
@@ -107,8 +120,19 @@ def _servers_fault(read: Callable[..., T]) -> Callable[..., T]:
     return read_answer
 
 
+class _Segment(msgspec.Struct):
+    start: float
+    end: float
+    text: str
+    tokens: tuple[int, ...] = ()
+    avg_logprob: float | None = None
+    no_speech_prob: float | None = None
+
+
 class _Transcript(msgspec.Struct):
     text: str
+    language: str | None = None
+    segments: list[_Segment] | None = None
 
 
 class _Picture(msgspec.Struct):

@@ -1,0 +1,39 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from omni_replica.engines.speakable import speakable
+
+
+@pytest.mark.parametrize(
+    ("written", "said"),
+    [
+        ("Great job 🎉👍🏽! ❤️", "Great job!"),
+        ("## **Bold**, _slanted_ and `code`\n", "Bold, slanted and code"),
+        ("> - [x] Read [the docs](https://example.com/a_b)", "Read the docs"),
+        ("See https://www.example.com/a?b=1.", "See example.com."),
+        ("| Name | Age |\n", "Name, Age"),
+        ("```python\n", ""),
+        ("<b>You</b> &amp; I like C#", "You & I like C#"),
+        ("$3.50, £1, €0.01 or $1,000.", "3 dollars and 50 cents, 1 pound, 1 cent or 1,000 dollars."),
+        ("From $5 million to $2.5bn", "From 5 million dollars to 2.5 billion dollars"),
+        ("~5-10 km at 60 mph, 1 kg", "about 5 to 10 kilometers at 60 miles per hour, 1 kilogram"),
+        ("In 1905 it cost $1999, as in the 1990s", "In 19 oh 5 it cost 1999 dollars, as in the 19 nineties"),
+        ("On 2024-12-22 at 9:00, or 10:00 pm", "On December 22nd, 2024 at 9 o'clock, or 10 pm"),
+        ("Call 555-1234 about version 3.11", "Call 555-1234 about version 3.11"),
+        ("2 * 3 > 5", "2 times 3 is greater than 5"),
+        ("Dr. J. Lee vs. Mr. Day, e.g. at No. 5", "Doctor J Lee versus Mister Day, for example at number 5"),
+    ],
+)
+def test_english_is_read_as_a_person_would(written, said):
+    assert speakable(written, "en-us") == said
+
+
+def test_another_language_only_loses_its_markup():
+    assert speakable("**Dr. Müller** zahlt 5 € für 3 kg 🙂", "de") == "Dr. Müller zahlt 5 € für 3 kg"
+
+
+@settings(deadline=None, max_examples=50)
+@given(st.lists(st.sampled_from([*"[]$1.0:-*& \0\u0663", "&#91;", "km", "19", "Dr."])).map("".join))
+def test_no_text_becomes_raw_phonemes(text):
+    assert {"[", "\0"}.isdisjoint(speakable(text, "en"))
