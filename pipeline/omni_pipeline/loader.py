@@ -12,6 +12,7 @@ import msgspec
 from omni_pipeline.catalog import BUILTIN_ENGINES, BUILTIN_TRANSPORTS, plugin_engines
 from omni_pipeline.errors import PipelineError, unknown
 from omni_pipeline.fields import Complain, check_fields, field_types
+from omni_pipeline.hosts import allowed_addresses
 from omni_pipeline.sampling import NO_PARAMS
 from omni_pipeline.sources import read_source
 from omni_pipeline.spec import INHERITED_KEYS, KeyPath, Origin, Pipeline, PipelineSpec, StageSpec, stage_index
@@ -62,6 +63,10 @@ def load_pipeline(
     if pipeline.evict_after_s < pipeline.suspect_after_s:
         place = origin.place("evict_after_s" if "evict_after_s" in top else "suspect_after_s")
         raise PipelineError(f"{place}: evict_after_s must not be less than suspect_after_s")
+    try:
+        allowed_addresses(pipeline.media_hosts)
+    except ValueError as error:
+        raise PipelineError(f"{origin.place('media_hosts')}: media_hosts: {error}") from None
     _check_graph(pipeline)
     for stage in stages:
         _check_stage(pipeline, stage)

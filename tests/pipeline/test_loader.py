@@ -47,6 +47,12 @@ def test_other_encodings_and_line_ends_give_the_same_pipeline(load, content):
     assert (saved.name, saved.stages) == (clean.name, clean.stages)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-32"])
+def test_json_may_have_tabs_and_escaped_emoji(load, encoding):
+    text = json.dumps({"name": "語 🙂", "stages": [{"name": "a", "engine": "synthetic"}]}, indent="\t")
+    assert load(text.encode(encoding)).name == "語 🙂"
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -84,7 +90,17 @@ def test_a_mistake_is_named_with_its_place(load, line, message):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "expected a mapping"),
+        ("", "p.yaml: it is empty"),
+        ("- a", "expected a mapping"),
+        (GOOD.replace("name: ", "name:\xa0", 1), "p.yaml:1: U+00A0 (no-break space) in the place of a space"),
+        (GOOD.replace("\ndispatch", "\n\u3000dispatch"), "p.yaml:2: U+3000 (ideographic space)"),
+        (f"{GOOD}\x1a".encode("utf-16"), "p.yaml:11: U+001A (control character) is not allowed"),
+        (
+            f"{GOOD}media_hosts: [https://example.com]",
+            'p.yaml:11: media_hosts: "https://example.com" is not a',
+        ),
+        (f"{GOOD}media_hosts: ['*.example.com']", "no scheme, path or wildcard"),
+        (f"{GOOD}media_hosts: ['example.com:70000']", "is not a host"),
         ("name: x\n", 'needs "stages"'),
         ("name: x\nstage: []\n", 'p.yaml:2: unknown key "stage" (did you mean "stages"?)'),
         ("name: x\nstages: [{name: a}]\n", 'missing key "engine"'),
