@@ -1,14 +1,14 @@
 """From what a caller asks for to the jobs that a head runs. HTTP and Python both come this way."""
 
-import asyncio
 import functools
 from collections.abc import Mapping, Sequence
 
+import msgspec
 from msgspec.structs import replace
 
-from omni_head.conversation import ChatMessage, read_conversation
 from omni_head.core.request import Job
 from omni_head.head import Head
+from omni_head.intake import Intake
 from omni_pipeline import Audio, InvalidRequest, Message, Prompt, SamplingParams, route
 from omni_pipeline.errors import unknown
 from omni_pipeline.route import Route
@@ -17,11 +17,13 @@ from omni_pipeline.spec import Modality
 
 StageParams = dict[str, SamplingParams]
 _VISUAL = {"image", "video", "latent"}
+MAX_COPIED_BYTES = 512 << 20
 
 
 class Planner:
     def __init__(self, head: Head) -> None:
         self.head = head
+        self.intake = Intake(head.pipeline.max_held_mib)
         self.route_through = functools.cache(functools.partial(route.route_through, head.pipeline))
         self.final_outputs = functools.cache(functools.partial(route.final_outputs, head.pipeline))
         self.speech_route = functools.cache(functools.partial(route.speech_route, head.pipeline))
@@ -40,11 +42,6 @@ class Planner:
     def sample_rate(self) -> int:
         """The rate to which a caller's audio is decoded."""
         return self.route_through("audio", self.final_outputs("audio"))[0].stage.input_sample_rate
-
-    async def conversation(self, messages: Sequence[ChatMessage]) -> Prompt:
-        if any(message.has_media for message in messages):
-            return await asyncio.to_thread(read_conversation, messages, self.sample_rate)
-        return read_conversation(messages, self.sample_rate)
 
     async def with_earlier_turns_heard(self, job: Job) -> Job:
         """Has the audio of earlier turns transcribed, unless the first stage can take it as it is."""
@@ -112,6 +109,18 @@ def refuse_if_fixed(params: SamplingParams) -> None:
 def choices(job: Job, count: int) -> list[Job]:
     """Each choice is a request of its own, so any engine can give several, and they fail over."""
     return [_reseeded(job, index) for index in range(count)] if count > 1 else [job]
+
+
+def check_copies(jobs: Sequence[Job]) -> None:
+    """Every choice takes its own copy of the prompt and the parameters to a replica."""
+    if len(jobs) == 1:
+        return
+    params = len(msgspec.msgpack.encode(jobs[0].params))
+    if sum(job.prompt.size + params for job in jobs) > MAX_COPIED_BYTES:
+        raise InvalidRequest(
+            f"n: the prompts and parameters of {len(jobs)} choices come to over {MAX_COPIED_BYTES >> 20} MiB",
+            param="n",
+        )
 
 
 def _reseeded(job: Job, index: int) -> Job:

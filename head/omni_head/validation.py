@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from omni_pipeline import InvalidRequest
+from omni_pipeline.errors import brief
 
 T = TypeVar("T")
 
@@ -21,10 +22,12 @@ def convert(value: Any, kind: type[T], *, within: str = "", strict: bool = True)
     except msgspec.ValidationError as error:
         problem, _, place = str(error).partition(" - at `")
     param = within + place.rpartition("$")[2].rstrip("`")
-    if field := re.fullmatch(r"Object (missing required|contains unknown) field `(.*)`", problem):
+    if field := re.fullmatch(r"Object (missing required|contains unknown) field `(.*)`", problem, re.DOTALL):
         param = f"{param}.{field[2]}"
         problem = "it is required" if field[1] == "missing required" else "it is not supported"
     elif invalid := re.fullmatch(r"Invalid (?:enum )?value (.*)", problem):
-        problem = f"{invalid[1]} is not supported"
-    param = param.lstrip(".")
+        problem = f"{brief(invalid[1])} is not supported"
+    elif problem.startswith("Expected `null`"):
+        problem = "it is not supported"
+    param = brief(param.lstrip("."))
     raise InvalidRequest(f"{param or 'the request'}: {problem[0].lower()}{problem[1:]}", param=param or None)

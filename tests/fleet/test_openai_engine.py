@@ -41,6 +41,10 @@ async def test_each_kind_of_server_can_be_a_stage(cluster):
     client = head.client()
     heard = client.audio.transcriptions.create(model="test", file=SPOKEN_QUESTION, language="en").text
     assert heard == "2 seconds of en"
+    timed = client.audio.transcriptions.create(
+        model="test", file=SPOKEN_QUESTION, response_format="verbose_json", language="en"
+    )
+    assert [(each.start, each.end, each.text) for each in timed.segments] == [(0, timed.duration, heard)]
     (picture,) = client.images.generate(model="test", prompt="four", size="6x4", output_format="jpeg").data
     assert base64.b64decode(picture.b64_json).startswith(b"\xff\xd8")
 

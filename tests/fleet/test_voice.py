@@ -11,12 +11,15 @@ import wave
 from concurrent.futures import ThreadPoolExecutor
 
 import av
+import numpy as np
 import openai
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from omni_pipeline import Audio, audio
 from omni_pipeline.sources import SPOKEN_QUESTION
 from tests.cluster import until
+from tests.sounds import RECORDINGS, wav
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STORY = [{"role": "user", "content": "Who was Isaac Newton?"}]
@@ -66,8 +69,8 @@ def hear(client, sound, **options):
     return client.audio.transcriptions.create(model="voice", file=("sound", sound), **options).text
 
 
-def seconds(wav):
-    with wave.open(io.BytesIO(wav)) as file:
+def seconds(sound):
+    with wave.open(io.BytesIO(sound)) as file:
         assert (file.getframerate(), file.getnchannels()) == (24_000, 1)
         return file.getnframes() / 24_000
 
@@ -124,7 +127,54 @@ def test_speed_is_obeyed_and_nothing_to_say_is_an_empty_file(client):
     usual = seconds(speak(client, SENTENCES[0]))
     for speed in (0.25, 4):
         assert seconds(speak(client, SENTENCES[0], speed=speed)) == pytest.approx(usual / speed, rel=0.1)
-    assert seconds(speak(client, " ... ")) == 0
+    for nothing in ("", " ... ", "🎉👍", "```python\n```\n---"):
+        assert seconds(speak(client, nothing)) == 0
+
+
+def test_markup_and_emoji_are_not_spoken_and_amounts_are(client):
+    written = speak(client, "## **Dr. Smith** paid $3.50 🎉 for [a map](https://example.com/map)")
+    assert written == speak(client, "Doctor Smith paid three dollars and fifty cents for a map")
+
+
+def test_every_kind_of_recording_gives_the_same_transcript(client):
+    question = audio.decode(SPOKEN_QUESTION.read_bytes(), 22_050, param="file")
+    kinds = ["wav, 8 bits", "wav, 32 bits", "wav, piped", "mp3", "flac", "ogg", "m4a", "webm, live"]
+    with ThreadPoolExecutor(8) as pool:
+        heard = pool.map(lambda kind: hear(client, RECORDINGS[kind](question), language="en-US"), kinds)
+    assert dict(zip(kinds, heard, strict=True)) == dict.fromkeys(kinds, "How far away is the sun?")
+
+
+def test_a_quiet_room_gives_no_text(client):
+    hiss = np.random.default_rng(0).normal(0, 0.01, 48_000)
+    for samples in (hiss, hiss * 0, hiss * 0 + 0.01, hiss[:10]):
+        assert hear(client, wav(samples, 16_000)) == ""
+    subtitles = client.audio.transcriptions.create(
+        model="voice", file=wav(hiss, 16_000), response_format="vtt"
+    )
+    assert subtitles == "WEBVTT\n\n"
+
+
+def test_segments_are_where_the_words_are(client):
+    first, second = (audio.decode(speak(client, text), 16_000, param="file") for text in SENTENCES[:2])
+    pause = Audio(bytes(4 * 16_000 * 35), 16_000)
+    asked = {"model": "voice", "file": Audio.join([first, pause, second]).to_wav()}
+    heard = client.audio.transcriptions.create(**asked, response_format="verbose_json")
+    openai.types.audio.TranscriptionVerbose.model_validate(heard.to_dict())
+    assert heard.language == "english"
+    assert [words(each.text)[-5:] for each in heard.segments] == [words(text)[-5:] for text in SENTENCES[:2]]
+    times = [time for each in heard.segments for time in (each.start, each.end)]
+    assert times == pytest.approx([0, first.seconds, first.seconds + 35, heard.duration], abs=0.6)
+    assert all(-1 < each.avg_logprob < 0 < each.no_speech_prob < 0.6 for each in heard.segments)
+
+
+@pytest.mark.parametrize(("format", "reader"), [("srt", "srt"), ("vtt", "webvtt")])
+def test_a_player_reads_the_subtitles(client, format, reader):
+    file = client.audio.transcriptions.create(model="voice", file=SPOKEN_QUESTION, response_format=format)
+    with av.open(io.BytesIO(file.encode())) as container:
+        assert container.format.name == reader
+        (cue,) = [packet for packet in container.demux() if packet.size]
+        assert bytes(cue) == b"How far away is the sun?"
+        assert float(cue.duration * cue.time_base) == pytest.approx(1.6, abs=0.3)
 
 
 def test_a_transcript_takes_a_hint_and_comes_as_text(client):

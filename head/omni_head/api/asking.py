@@ -12,7 +12,8 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from omni_head.api.parameters import Checked, check_params, params_on
-from omni_head.conversation import ChatMessage, read_conversation
+from omni_head.attachments import Attachments
+from omni_head.conversation import Messages, read_conversation
 from omni_head.core.request import CALLER, Job
 from omni_head.planning import Planner, StageParams
 from omni_head.validation import Strict, convert
@@ -38,7 +39,7 @@ class LoRARequest:
 class _PromptFields(Strict):
     prompt: str | None = None
     prompt_token_ids: tuple[Natural, ...] | None = None
-    messages: Annotated[list[ChatMessage], Meta(min_length=1)] | None = None
+    messages: Messages | None = None
     multi_modal_data: dict[str, Any] | None = None
     modalities: Any = None
     sampling_params: Any = None
@@ -191,7 +192,7 @@ def _prompt(planner: Planner, fields: _PromptFields, as_chat: bool, folder: Path
             problem = unknown("modality", kind, ("audio", "image"))
             raise InvalidRequest(f"multi_modal_data: {problem}", param="multi_modal_data")
     if fields.messages:
-        return _as_turn(prompt, read_conversation(fields.messages, planner.sample_rate))
+        return _as_turn(prompt, read_conversation(fields.messages, Attachments(planner.sample_rate)))
     return _as_turn(prompt) if (as_chat or fields.prompt is None) and not prompt.token_ids else prompt
 
 

@@ -1,12 +1,14 @@
 """POST /v1/audio/speech and /v1/audio/transcriptions"""
 
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 
 from aiohttp import web
 
-from omni_head.http import codecs
-from omni_head.http.bodies import Parser, SpeechBody, TranscriptionBody
-from omni_head.http.exchange import Exchange, json_response
+from omni_head.http import codecs, transcripts
+from omni_head.http.bodies import Parser, SpeechBody, TranscriptionBody, voice_name
+from omni_head.http.envelope import media_usage
+from omni_head.http.exchange import Exchange, json_event
 from omni_head.planning import params_for
 from omni_head.reply import Reply
 from omni_pipeline import Chunk, InvalidRequest, Prompt, SamplingParams
@@ -20,11 +22,13 @@ async def speech(exchange: Exchange) -> web.StreamResponse:
     body = _SPEECH.from_json(await exchange.read())
     exchange.check_model(body.model)
     route, format = exchange.planner.speech_route(), body.response_format
-    asked = SamplingParams(voice=body.voice, speed=None if body.speed == 1 else body.speed)
+    asked = SamplingParams(voice=voice_name(body.voice), speed=None if body.speed == 1 else body.speed)
     job = exchange.job(body, Prompt(body.input), route, params_for(route, "audio", asked), stream=True)
     with exchange.head.submit(job) as reply:
-        content_type = _CONTENT_TYPES.get(format, f"audio/{format}")
-        return await exchange.send_stream(reply, _encoded(reply, codecs.AudioWriter(format)), content_type)
+        pieces = _encoded(reply, codecs.AudioWriter(format))
+        if body.stream_format == "sse":
+            return await exchange.send_events(reply, _speech_events(reply, pieces))
+        return await exchange.send_stream(reply, pieces, _CONTENT_TYPES.get(format, f"audio/{format}"))
 
 
 async def _encoded(reply: Reply, writer: codecs.AudioWriter) -> AsyncGenerator[bytes, None]:
@@ -34,22 +38,42 @@ async def _encoded(reply: Reply, writer: codecs.AudioWriter) -> AsyncGenerator[b
     yield await writer.finish()
 
 
+async def _speech_events(reply: Reply, pieces: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
+    async with aclosing(pieces):
+        async for piece in pieces:
+            if piece:
+                yield json_event({"type": "speech.audio.delta", "audio": piece})
+    yield json_event({"type": "speech.audio.done", "usage": media_usage(reply.requests)})
+
+
 async def transcription(exchange: Exchange) -> web.StreamResponse:
     fields, files = await exchange.read_form("file")
     body = _TRANSCRIPTION.from_fields(fields, strict=False)
     exchange.check_model(body.model)
-    route = exchange.planner.transcription_route()
-    if not files:
-        raise InvalidRequest("file: an uploaded audio file is required", param="file")
-    audio = await codecs.decode(files[0], route[0].stage.input_sample_rate, "file")
+    route, is_timed = exchange.planner.transcription_route(), body.response_format in transcripts.TIMED
+    if len(files) != 1:
+        raise InvalidRequest(f"file: one uploaded audio file is required, not {len(files)}", param="file")
+    if body.stream and is_timed:
+        raise InvalidRequest(f"stream: {body.response_format} cannot be streamed", param="stream")
+    audio = await codecs.decode(files.pop(), route[0].stage.input_sample_rate, "file")
     params = SamplingParams(
         language=body.language or None,
         initial_prompt=body.prompt or None,
         temperature=body.temperature or None,
+        timestamps=is_timed or None,
     )
-    job = exchange.job(body, Prompt(audio=audio), route, params_for(route, "text", params))
+    job = exchange.job(body, Prompt(audio=audio), route, params_for(route, "text", params), body.stream)
     with exchange.head.submit(job) as reply:
-        text = (await reply.whole())[0]["text"].text
-    if body.response_format == "text":
-        return web.Response(text=f"{text}\n")
-    return json_response({"text": text, "usage": {"type": "duration", "seconds": round(audio.seconds, 2)}})
+        if body.stream:
+            return await exchange.send_events(reply, _transcript_events(reply))
+        heard = (await reply.whole())[0]["text"]
+    return transcripts.response(heard, audio.seconds, params.language, body.response_format)
+
+
+async def _transcript_events(reply: Reply) -> AsyncGenerator[bytes, None]:
+    texts = []
+    async for deliveries in reply:
+        if text := Chunk.join(deliveries[0][1]).text:
+            texts.append(text)
+            yield json_event({"type": "transcript.text.delta", "delta": text})
+    yield json_event({"type": "transcript.text.done", "text": "".join(texts)})

@@ -5,14 +5,18 @@ from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 import msgspec
 from msgspec import Meta
 
-from omni_head.conversation import ChatMessage
+from omni_head.conversation import Messages
 from omni_head.validation import Strict, convert
 from omni_pipeline import InvalidRequest, Prompt, SamplingParams, sampling
-from omni_pipeline.errors import unknown
+from omni_pipeline.errors import brief, unknown
 from omni_pipeline.spec import Seconds
 
 ANY_VALUE = None
 MAX_PROMPTS = 2048
+MAX_IMAGES = 16
+
+ShortText = Annotated[str, Meta(min_length=1, max_length=32_768)]
+Name = Annotated[str, Meta(max_length=256)]
 
 
 class Body(Strict, kw_only=True):
@@ -86,11 +90,12 @@ class TextBody(Body, kw_only=True):
             **others,
         )
         has_free_form = params.response_format or params.structured_outputs or params.chat_template_kwargs
-        return (
-            sampling.check_free_form(params)
-            if has_free_form or params.tools or params.tool_choice
-            else params
-        )
+        if has_free_form or params.tools or params.tool_choice:
+            try:  # The body's depth has been checked, and this finds the rest without a walk in Python.
+                msgspec.msgpack.encode(params)
+            except OverflowError:
+                sampling.check_free_form(params)
+        return params
 
 
 class CompletionBody(TextBody, kw_only=True):
@@ -100,16 +105,24 @@ class CompletionBody(TextBody, kw_only=True):
     inert: ClassVar = TextBody.inert | {"best_of": (1,), "echo": (False,), "suffix": ("",)}
 
 
+class VoiceId(Strict):
+    id: Name
+
+
+def voice_name(voice: str | VoiceId | None) -> str | None:
+    return voice.id if isinstance(voice, VoiceId) else voice
+
+
 class AudioOptions(Strict):
     format: Literal["wav", "pcm16", "mp3", "opus", "aac", "flac"] | None = None
-    voice: str | None = None
+    voice: Name | VoiceId | None = None
 
 
 Modalities = Annotated[tuple[Literal["text", "audio"], ...], Meta(min_length=1, max_length=2)]
 
 
 class ChatBody(TextBody, kw_only=True):
-    messages: Annotated[list[ChatMessage], Meta(min_length=1)]
+    messages: Messages
     max_completion_tokens: sampling.MaxTokens | None = None
     modalities: Modalities | None = None
     audio: AudioOptions | None = None
@@ -140,52 +153,66 @@ class EmbeddingBody(Body, kw_only=True):
 
 
 class ImageBody(Body, kw_only=True):
-    prompt: Annotated[str, Meta(min_length=1)]
+    model: str = ""  # OpenAI requires it on every route but these.
+    prompt: ShortText
     n: Annotated[int, Meta(ge=1, le=10)] = 1
     size: Annotated[str, Meta(pattern=r"^(auto|\d{1,6}x\d{1,6})\Z")] = "auto"
     output_format: sampling.ImageFormat = "png"
+    output_compression: Annotated[int, Meta(ge=0, le=100)] | None = None
     stream: bool = False
     seed: sampling.Seed | None = None
-    negative_prompt: str | None = None
+    negative_prompt: Annotated[str, Meta(max_length=32_768)] | None = None
     num_inference_steps: sampling.Steps | None = None
     guidance_scale: sampling.Guidance | None = None
 
     inert: ClassVar = {
-        **dict.fromkeys(("output_compression", "style"), ()),
-        **dict.fromkeys(("quality", "moderation"), ("auto", "standard")),
+        **dict.fromkeys(("safety_identifier", "user"), ANY_VALUE),
+        **dict.fromkeys(("complexity", "frame_count", "frame_duration_ms", "style", "svg"), ()),
         "background": ("auto", "opaque"),
+        "moderation": ("auto", "low"),
         "partial_images": (0, "0"),
+        "quality": ("auto", "standard"),
         "response_format": ("b64_json",),
-        "user": ANY_VALUE,
     }
 
 
+class LinkedImage(Strict):
+    image_url: str
+
+
 class ImageEditBody(ImageBody, kw_only=True):
+    images: Annotated[tuple[LinkedImage, ...], Meta(max_length=MAX_IMAGES)] = ()
     strength: sampling.Strength | None = None
 
-    inert: ClassVar = ImageBody.inert | {"mask": (), "input_fidelity": ("low",)}
+    inert: ClassVar = ImageBody.inert | {
+        **dict.fromkeys(("encrypted_edit_state", "markup", "mask", "previous_request_id"), ()),
+        "input_fidelity": ("low",),
+        "store": (False, "false"),
+    }
 
 
 class SpeechBody(Body, kw_only=True):
-    input: Annotated[str, Meta(min_length=1)]
-    voice: str | None = None
+    input: Annotated[str, Meta(max_length=32_768)]
+    voice: Name | VoiceId | None = None
     response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm"] = "mp3"
     speed: sampling.Speed = 1
+    stream_format: Literal["audio", "sse"] = "audio"
 
-    inert: ClassVar = {"instructions": ("",), "stream_format": ("audio",)}
+    inert: ClassVar = {"instructions": ("",)}
 
 
 class TranscriptionBody(Body, kw_only=True):
-    language: str | None = None
+    language: Name | None = None
     prompt: str | None = None
     temperature: sampling.Temperature = 0
-    response_format: Literal["json", "text"] = "json"
+    response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
+    stream: bool = False
 
     inert: ClassVar = {
-        **dict.fromkeys(("include", "keywords", "languages", "timestamp_granularities"), ()),
+        **dict.fromkeys(("include", "keywords", "languages"), ()),
         **dict.fromkeys(("known_speaker_names", "known_speaker_references"), ()),
         "chunking_strategy": ("auto",),
-        "stream": ("false",),
+        "timestamp_granularities": ("segment", ["segment"]),
     }
 
 
@@ -208,13 +235,14 @@ class Parser(Generic[B]):
         known, inert = self._body.__struct_fields__, self._body.inert
         for name, value in fields.items():
             if name not in known and name not in inert:
-                raise InvalidRequest(unknown("parameter", name, known), param=name)
+                raise InvalidRequest(unknown("parameter", name, known), param=brief(name))
             if (
                 value is not None
                 and (harmless := inert.get(name)) is not None
                 and not _among(value, harmless)
             ):
-                raise InvalidRequest(f'"{name}" is not supported', param=name)
+                but = f", other than as {msgspec.json.encode(harmless[0]).decode()}" if harmless else ""
+                raise InvalidRequest(f'"{name}" is not supported{but}', param=name)
         given = {name: value for name, value in fields.items() if name in known and value is not None}
         return convert(given, self._body, strict=strict)
 

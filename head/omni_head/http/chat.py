@@ -8,10 +8,10 @@ from aiohttp import web
 
 from omni_head.core.request import Run
 from omni_head.http import codecs
-from omni_head.http.bodies import ChatBody, Parser
+from omni_head.http.bodies import ChatBody, Parser, voice_name
 from omni_head.http.envelope import Envelope, Json, TextEvents
 from omni_head.http.exchange import Exchange, json_response
-from omni_head.planning import StageParams, choices, params_for
+from omni_head.planning import StageParams, check_copies, choices, params_for
 from omni_head.reply import Reply
 from omni_pipeline import Audio, Chunk, InvalidRequest, Logprob, SamplingParams, ToolCall
 from omni_pipeline.route import Route
@@ -24,10 +24,11 @@ async def chat(exchange: Exchange) -> web.StreamResponse:
     body, planner = _PARSER.from_json(await exchange.read()), exchange.planner
     exchange.check_model(body.model)
     wanted = body.modalities or ("text",)
-    prompt = await planner.conversation(body.messages)
+    prompt = await exchange.conversation(body.messages)
     route = planner.route_for(prompt, wanted)
     job = exchange.job(body, prompt, route, _params(body, route), bool(body.stream))
     jobs = choices(await planner.with_earlier_turns_heard(job), body.n)
+    check_copies(jobs)
     voices = [_Speech(exchange, body) for _ in jobs] if "audio" in wanted else []
     with exchange.head.submit(*jobs, as_companions=True) as reply:
         if body.stream:
@@ -139,6 +140,8 @@ def _params(body: ChatBody, route: Route) -> StageParams:
     if body.audio is not None:
         if "audio" not in (body.modalities or ()):
             raise InvalidRequest('"audio" is set, but "modalities" does not ask for audio', param="audio")
-        for name, voice in params_for(route, "audio", SamplingParams(voice=body.audio.voice)).items():
+        for name, voice in params_for(
+            route, "audio", SamplingParams(voice=voice_name(body.audio.voice))
+        ).items():
             params[name] = voice.over(params.get(name, NO_PARAMS))
     return params

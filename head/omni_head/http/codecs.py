@@ -18,13 +18,20 @@ async def decode(data: bytes, sample_rate: int, param: str) -> Audio:
     return await asyncio.to_thread(work)
 
 
-async def image_as(image: Image, format: str) -> bytes:
-    def work() -> bytes:
+async def image_as(image: Image, format: str, quality: int | None) -> tuple[bytes, str]:
+    """The file, and its size as OpenAI writes one."""
+
+    def work() -> tuple[bytes, str]:
         from omni_pipeline import images
 
-        return images.encode(image.to_pil(), format).data
+        file = image
+        if quality is not None:
+            file = images.encode(image.to_pil(), format, quality)
+        elif image.format != format:
+            file = images.encode(image.to_pil(), format)
+        return file.data, "x".join(map(str, images.size_of(file.data)))
 
-    return image.data if image.format == format else await asyncio.to_thread(work)
+    return await asyncio.to_thread(work)
 
 
 class AudioWriter:

@@ -9,7 +9,7 @@ from omni_head.core.request import Job, Run
 from omni_head.http.bodies import MAX_PROMPTS, CompletionBody, Parser, read_prompts
 from omni_head.http.envelope import Envelope, Json, TextEvents
 from omni_head.http.exchange import Exchange, json_response
-from omni_head.planning import choices, params_for
+from omni_head.planning import check_copies, choices, params_for
 from omni_head.reply import Reply
 from omni_pipeline import Chunk, InvalidRequest
 
@@ -26,6 +26,7 @@ async def complete(exchange: Exchange) -> web.StreamResponse:
         raise InvalidRequest(f"n: at most {MAX_PROMPTS} choices in one request", param="n")
     for prompt in prompts:
         jobs += choices(exchange.job(body, prompt, route, params, bool(body.stream), len(jobs)), body.n)
+    check_copies(jobs)
     envelope = Envelope(exchange, "cmpl", "text_completion", body.model, body.n)
     with exchange.head.submit(*jobs, as_companions=len(prompts) == 1) as reply:
         if body.stream:

@@ -74,3 +74,13 @@ def usage(requests: Sequence[Request], n: int = 1) -> Json:
     if cached is not None:
         counts["prompt_tokens_details"] = {"cached_tokens": cached}
     return counts
+
+
+def media_usage(requests: Sequence[Request]) -> Json:
+    """As the routes for speech and images name the counts. They are 0 where no stage counts tokens."""
+    counts = usage(requests)
+    return {
+        "input_tokens": counts["prompt_tokens"],
+        "output_tokens": counts["completion_tokens"],
+        "total_tokens": counts["total_tokens"],
+    }

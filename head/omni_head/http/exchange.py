@@ -3,25 +3,30 @@
 import asyncio
 import logging
 import random
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
 from functools import partial
 from typing import Any
 
 import msgspec
 from aiohttp import web
-from aiohttp.http_exceptions import HttpProcessingError
 
+from omni_head.attachments import Attachments
 from omni_head.control.controller import known_loras, pools_of
+from omni_head.conversation import ChatMessage, read_conversation, urls_in
 from omni_head.core.request import Job, Request, Run
 from omni_head.http.bodies import Body
 from omni_head.http.errors import describe
+from omni_head.http.forms import parse_form
+from omni_head.http.links import fetch_links
+from omni_head.http.receiving import SMALL_BYTES, check_json, receive
 from omni_head.http.siblings import Siblings
 from omni_head.planning import Planner, StageParams
 from omni_head.reply import Reply
 from omni_pipeline import Chunk, InvalidRequest, Prompt
 from omni_pipeline.errors import NotFound, unknown
 from omni_pipeline.route import Route
+from omni_pipeline.sampling import MAX_DEPTH
 
 log = logging.getLogger(__name__)
 
@@ -49,31 +54,40 @@ class Exchange:
         return [self.head.pipeline.name, *known_loras(pools_of(self.head, None))]
 
     async def read(self) -> bytes:
-        """A small body has come with its headers, and needs none of the work of reading a stream."""
+        """A JSON body. A small one has come with its headers, and needs none of the work of a stream."""
         content = self.http.content
-        return (
-            content.read_nowait()
-            if content.is_eof() and content.total_bytes < 1 << 16
-            else await self.http.read()
-        )
+        if (
+            content.is_eof()
+            and content.total_bytes < SMALL_BYTES
+            and "Content-Encoding" not in self.http.headers
+        ):
+            data = content.read_nowait()
+        else:
+            data = await receive(self.http, self.planner.intake)
+        if len(data) > SMALL_BYTES:
+            await asyncio.to_thread(check_json, data)
+        elif len(data) > 2 * MAX_DEPTH:
+            check_json(data)
+        return data
 
     async def read_form(self, upload: str) -> tuple[dict[str, Any], list[bytes]]:
         """The fields, and apart from them the files that were sent under the name `upload`."""
         if self.http.content_type != "multipart/form-data":
             raise InvalidRequest(f'expected multipart/form-data, with a file in "{upload}"', param=upload)
-        try:
-            form = await self.http.post()
-        except (ValueError, LookupError, HttpProcessingError) as error:
-            raise InvalidRequest(f"the form cannot be read: {error}") from None
-        fields, files = {}, []
-        for key, value in form.items():
-            if (name := key.removesuffix("[]")) != upload:
-                fields[name] = value
-            elif isinstance(value, web.FileField):
-                files.append(await asyncio.to_thread(value.file.read))
-            elif not isinstance(value, str):
-                files.append(bytes(value))
-        return fields, files
+        body = await receive(self.http, self.planner.intake)
+        return await asyncio.to_thread(parse_form, body, self.http.headers["Content-Type"], upload)
+
+    async def attachments(self, urls: Iterable[tuple[str, str]]) -> Attachments:
+        """With the files behind these URLs, each of which comes with the name of its field."""
+        fetched = await fetch_links(urls, self.head.pipeline.media_hosts, self.planner.intake)
+        return Attachments(self.planner.sample_rate, fetched)
+
+    async def conversation(self, messages: list[ChatMessage]) -> Prompt:
+        for message in messages:
+            if message.has_media:
+                media = await self.attachments(urls_in(messages))
+                return await asyncio.to_thread(read_conversation, messages, media)
+        return read_conversation(messages, Attachments(self.planner.sample_rate))
 
     def check_model(self, model: str) -> None:
         if model != self.head.pipeline.name and model not in self.models:
@@ -174,6 +188,10 @@ def json_response(content: Any, status: int = 200) -> web.Response:
 
 def event(data: bytes) -> bytes:
     return b"data: " + data + b"\n\n"
+
+
+def json_event(content: Any) -> bytes:
+    return event(msgspec.json.encode(content))
 
 
 def _label(header: str | None) -> str | None:

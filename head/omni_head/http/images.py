@@ -1,18 +1,20 @@
 """POST /v1/images/generations and /v1/images/edits"""
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncGenerator
 
-import msgspec
 from aiohttp import web
 
 from omni_head.http import codecs
-from omni_head.http.bodies import ImageBody, ImageEditBody, Parser
-from omni_head.http.exchange import Exchange, event, json_response
-from omni_head.planning import choices, params_for
+from omni_head.http.bodies import MAX_IMAGES, ImageBody, ImageEditBody, Parser
+from omni_head.http.envelope import Json, media_usage
+from omni_head.http.exchange import Exchange, json_event, json_response
+from omni_head.planning import check_copies, choices, params_for
 from omni_head.reply import Reply
-from omni_pipeline import Chunk, InvalidRequest, Prompt, SamplingParams
+from omni_pipeline import Chunk, Image, InvalidRequest, Prompt, SamplingParams
+from omni_pipeline.chunk import MAX_PIXELS
 
 _GENERATION = Parser(ImageBody)
 _EDIT = Parser(ImageEditBody)
@@ -24,18 +26,34 @@ async def generate(exchange: Exchange) -> web.StreamResponse:
 
 
 async def edit(exchange: Exchange) -> web.StreamResponse:
-    from omni_pipeline import images
+    """A form has files in `image`, and JSON has URLs in `images`."""
+    files: list[bytes] = []
+    if exchange.http.content_type == "application/json":
+        body = _EDIT.from_json(await exchange.read())
+    else:
+        fields, files = await exchange.read_form("image")
+        body = _EDIT.from_fields(fields, strict=False)
+    if not 0 < len(files or body.images) <= MAX_IMAGES:
+        raise InvalidRequest(f"image: from 1 to {MAX_IMAGES} images are required", param="image")
+    urls = [(each.image_url, f"images[{index}].image_url") for index, each in enumerate(body.images)]
+    media = await exchange.attachments(urls)
 
-    fields, files = await exchange.read_form("image")
-    body = _EDIT.from_fields(fields, strict=False)
-    if not files:
-        raise InvalidRequest("image: an uploaded image is required", param="image")
-    given = [await asyncio.to_thread(images.read, file, param="image") for file in files]
-    return await _answer(exchange, body, Prompt(body.prompt, images=tuple(given)), "image_edit")
+    def read() -> tuple[Image, ...]:
+        linked = [media.image(media.file_at(url, param), param) for url, param in urls]
+        return (*(media.image(file, "image") for file in files), *linked)
+
+    return await _answer(
+        exchange, body, Prompt(body.prompt, images=await asyncio.to_thread(read)), "image_edit"
+    )
 
 
 async def _answer(exchange: Exchange, body: ImageBody, prompt: Prompt, kind: str) -> web.StreamResponse:
+    body.model = body.model or exchange.head.pipeline.name
     exchange.check_model(body.model)
+    if body.size != "auto" and math.prod(map(int, body.size.split("x"))) > MAX_PIXELS:
+        raise InvalidRequest(f"size: {body.size} is over {MAX_PIXELS:,} pixels", param="size")
+    if body.output_compression is not None and body.output_format == "png":
+        raise InvalidRequest("output_compression: it needs jpeg or webp", param="output_compression")
     route = exchange.planner.route_for(prompt, ("image",))
     asked = SamplingParams(
         size=None if body.size == "auto" else body.size,
@@ -44,21 +62,28 @@ async def _answer(exchange: Exchange, body: ImageBody, prompt: Prompt, kind: str
         num_inference_steps=body.num_inference_steps,
         guidance_scale=body.guidance_scale,
         strength=body.strength if isinstance(body, ImageEditBody) else None,
-        output_format=body.output_format,
+        output_format=body.output_format if body.output_compression is None else "png",
     )
     job = exchange.job(body, prompt, route, params_for(route, "image", asked), body.stream)
-    with exchange.head.submit(*choices(job, body.n)) as reply:
+    check_copies(jobs := choices(job, body.n))
+    with exchange.head.submit(*jobs) as reply:
         if body.stream:
-            return await exchange.send_events(reply, _events(reply, kind, body.output_format))
+            return await exchange.send_events(reply, _events(reply, kind, body))
         images = [image for output in await reply.whole() for image in output["image"].images]
-    data = [{"b64_json": await codecs.image_as(image, body.output_format)} for image in images]
-    return json_response({"created": int(time.time()), "data": data, "output_format": body.output_format})
+    files = [await codecs.image_as(image, body.output_format, body.output_compression) for image in images]
+    return json_response(
+        {
+            "created": int(time.time()),
+            "data": [{"b64_json": data} for data, _ in files],
+            "size": files[0][1] if files else None,
+            **_looks(body),
+        }
+    )
 
 
-async def _events(reply: Reply, kind: str, format: str) -> AsyncGenerator[bytes, None]:
+async def _events(reply: Reply, kind: str, body: ImageBody) -> AsyncGenerator[bytes, None]:
     def sent(name: str, index: int, **fields: object) -> bytes:
-        header = {"type": f"{kind}.{name}", "created_at": int(time.time()), "index": index}
-        return event(msgspec.json.encode(header | fields))
+        return json_event({"type": f"{kind}.{name}", "created_at": int(time.time()), "index": index} | fields)
 
     async for moved, deliveries in reply.with_progress():
         for run in moved:
@@ -66,5 +91,12 @@ async def _events(reply: Reply, kind: str, format: str) -> AsyncGenerator[bytes,
                 yield sent("progress", run.request.job.index, step=progress.done, steps=progress.total)
         for run, chunks in deliveries:
             for image in Chunk.join(chunks).images:
-                data = await codecs.image_as(image, format)
-                yield sent("completed", run.request.job.index, b64_json=data, output_format=format)
+                data, size = await codecs.image_as(image, body.output_format, body.output_compression)
+                used = media_usage([run.request])
+                used["input_tokens_details"] = {"text_tokens": used["input_tokens"], "image_tokens": 0}
+                fields = {"b64_json": data, "size": size, "quality": "auto", "usage": used, **_looks(body)}
+                yield sent("completed", run.request.job.index, **fields)
+
+
+def _looks(body: ImageBody) -> Json:
+    return {"background": "opaque", "output_format": body.output_format}
