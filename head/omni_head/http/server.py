@@ -58,6 +58,7 @@ async def serve_http(siblings: Siblings, host: str, port: int) -> AsyncIterator[
         partial(_answer, Planner(head), siblings),
         request_factory=partial(web.BaseRequest, loop=loop, client_max_size=MAX_BODY_BYTES),
         handler_cancellation=True,  # A client that goes away cancels its handler, which aborts its request.
+        auto_decompress=False,  # `receive` does it, within the limit.
         access_log=None,
     )
     runner = web.ServerRunner(server, shutdown_timeout=_LAST_WRITES_S)
