@@ -21,7 +21,7 @@ _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 
 
 async def receive(http: web.BaseRequest, intake: Intake) -> bytes:
-    """The server must leave a compressed body as it is: aiohttp would go on unpacking one that was refused."""
+    """The server must not unpack a body itself: aiohttp would go on with one that has been refused."""
     content, limit = http.content, http.client_max_size
     if (http.content_length or 0) > limit:
         raise _too_large(limit)
