@@ -66,6 +66,7 @@ async def serve_http(siblings: Siblings, host: str, port: int, doors: Doors) -> 
         partial(_answer, Planner(head), siblings, doors),
         request_factory=partial(web.BaseRequest, loop=loop, client_max_size=MAX_BODY_BYTES),
         handler_cancellation=True,  # A client that goes away cancels its handler, which aborts its request.
+        auto_decompress=False,  # `receive` does it, within the limit.
         access_log=None,
         logger=log,
     )
