@@ -3,8 +3,11 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PROTOC = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto --python_out=$(1) \
 	--grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) proto/omni_proto/v1/coordinator.proto
+# Runs a module in namespaces from which it can reach no host, and in which nothing outlives it. Needs root.
+ISOLATED = HF_HUB_OFFLINE=1 unshare --net --pid --mount-proc --kill-child \
+	sh -c 'ip link set lo up && "$$@"; exit' sh $(BIN)/python -m
 
-.PHONY: install demo test test-models test-faults test-install test-cluster test-vllm test-gpu simulate lint proto bench bench-routing bench-gpu pins
+.PHONY: install demo test test-models test-faults test-install test-cluster test-ray test-vllm test-gpu simulate lint proto bench bench-routing bench-gpu pins
 
 install: .venv/installed
 
@@ -38,8 +41,11 @@ test-cluster: install .venv-kube/installed
 
 .venv-kube/installed:
 	micromamba create --yes --quiet --prefix $(abspath .venv-kube) --channel conda-forge \
-		kubernetes-helm=4.2 kubernetes-server=1.34 kubernetes-client=1.34 docker-compose prometheus
+		kubernetes-helm=4.2 kubernetes-server=1.34 kubernetes-client=1.34 docker-compose
 	@touch $@
+
+test-ray: install
+	$(ISOLATED) pytest --basetemp $$(mktemp -d) tests/ray_cluster
 
 test-vllm: .venv-vllm/installed
 	.venv-vllm/bin/pytest -m vllm tests/vllm tests/replica/test_engine_contract.py
@@ -71,9 +77,7 @@ lint: install
 proto: install
 	$(call PROTOC,proto)
 
-# Needs etcd, and root for namespaces in which the peers can reach no host, and outlive nothing.
-ISOLATED = HF_HUB_OFFLINE=1 unshare --net --pid --mount-proc --kill-child \
-	sh -c 'ip link set lo up && "$$@"; exit' sh $(BIN)/python -m
+# Needs etcd, and root.
 bench: .venv-dynamo/installed
 	$(ISOLATED) benchmarks.compare --plot docs/peers.svg
 	$(ISOLATED) benchmarks.payloads cpu --mib 0

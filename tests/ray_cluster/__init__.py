@@ -1,0 +1,1 @@
+"""The Ray launcher, on a real Ray: make test-ray"""

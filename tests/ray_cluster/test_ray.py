@@ -1,0 +1,85 @@
+import os
+import signal
+import subprocess
+
+import psutil
+
+from tests.cluster import BIN, counting, free_port, is_gone, synthetic, until
+
+SECRET = "the secret of this fleet"
+HEAD, NODES = "198.18.0.1", ("198.18.0.2", "198.18.0.3")
+
+
+async def start_node(cluster, ip, *flags, env=None):
+    subprocess.run(["ip", "address", "replace", f"{ip}/32", "dev", "lo"], check=True, timeout=30)
+    small = "--object-store-memory", 100 << 20, "--min-worker-port", 0, "--max-worker-port", 0
+    node = cluster.start(BIN / "ray", "start", "--block", "--node-ip-address", ip, *small, *flags, env=env)
+    await until(lambda: "Ray runtime started" in node.log, 120)
+    return node
+
+
+def gpus_of(row):
+    return row["address"].split(":")[0], psutil.Process(row["pid"]).environ().get("CUDA_VISIBLE_DEVICES")
+
+
+async def test_replicas_are_placed_by_their_needs_and_replaced_when_they_or_their_nodes_are_lost(cluster):
+    address, secret = f"{HEAD}:{(port := free_port())}", {"OMNI_CLUSTER_SECRET": SECRET}
+    await start_node(cluster, HEAD, "--head", "--port", port, "--num-cpus", 1, "--include-dashboard", "false")
+    ray = "--worker-backend", "ray", "--ray-address", address
+
+    # The head's own node was not given the secret, and Ray is not trusted to carry it there.
+    flags = *ray, "--port", free_port(), "--coordinator-port", 0
+    refused = await cluster.finish("omni-head", "serve", "synthetic", *flags, env=secret)
+    assert f"Ray node {HEAD} lacks the cluster secret" in refused.log
+
+    with_gpus = "--address", address, "--num-cpus", 2, "--num-gpus", 2
+    first = await start_node(cluster, NODES[0], *with_gpus, env=secret)
+    pipeline = cluster.pipeline(synthetic(token_ms=10, num_replicas=2, num_gpus=1))
+    head = await cluster.head(pipeline, *ray, "--coordinator-host", HEAD, env=secret, up=2)
+    assert sorted(map(gpus_of, head.replicas())) == [(NODES[0], "0"), (NODES[0], "1")]
+
+    streams = await head.flowing(4, 300)
+    os.kill(victim := head.busiest()["pid"], signal.SIGKILL)
+    await until(lambda: len(head.replicas()) == 2 and head.replica(victim)["status"] == "down")
+    assert [await stream.whole() for stream in streams] == [counting(300)] * 4
+
+    await start_node(cluster, NODES[1], *with_gpus, env=secret)
+    streams, lost = await head.flowing(4, 300), [row["pid"] for row in head.replicas()]
+    for process in [*psutil.Process(first.pid).children(recursive=True), first]:
+        if process.pid not in lost:  # These must end by themselves.
+            process.kill()
+    assert [await stream.whole() for stream in streams] == [counting(300)] * 4
+    await until(lambda: all(map(is_gone, lost)) and len(head.replicas()) == 2)
+    assert sorted(map(gpus_of, head.replicas())) == [(NODES[1], "0"), (NODES[1], "1")]
+
+    pids = [row["pid"] for row in head.replicas()]
+    head.process.kill()
+    await until(lambda: all(map(is_gone, pids)))
+
+
+async def test_with_no_address_it_starts_a_ray_and_scales_on_that(cluster):
+    bounds = {"max": 2, "target_load": 2, "up_delay_s": 0, "down_delay_s": 1}
+    pipeline = cluster.pipeline(synthetic(token_ms=10, num_cpus=0.5, autoscale=bounds))
+    head = await cluster.head(pipeline, "--worker-backend", "ray", up=1)
+    streams = await head.flowing(4, 100_000)
+    await head.up(2)
+    for stream in streams:
+        stream.task.cancel()
+    last = await head.flowing(1, 700)
+    await head.up(1)
+    assert await last[0].whole() == counting(700)
+    assert head.metric("failovers_total") == head.metric("evictions_total") == 0
+
+    family = [each.pid for each in psutil.Process(head.process.pid).children(recursive=True)]
+    head.process.terminate()
+    assert await head.process.exit_status() == 0
+    await until(lambda: all(map(is_gone, family)))
+    assert "Traceback" not in head.process.log
+
+
+async def test_a_replica_that_no_node_can_hold_is_named(cluster):
+    pipeline = cluster.pipeline(synthetic(num_gpus=64))
+    flags = "--worker-backend", "ray", "--init-timeout", 1, "--prompt", "hi"
+    process = await cluster.finish("omni-head", "run", pipeline, *flags)
+    assert process.returncode == 1
+    assert '"only" is waiting for a Ray node with 64 GPU and 1 CPU free' in process.log
