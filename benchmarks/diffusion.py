@@ -19,7 +19,7 @@ import torch
 
 from benchmarks.random_models import stable_diffusion_15
 from benchmarks.servers import fleet, free_port, pipeline_file
-from omni_head.cli.table import print_table
+from omni_head.table import print_table
 from omni_pipeline import images
 
 STEPS, CLIENTS = 25, 16

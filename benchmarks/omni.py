@@ -15,7 +15,7 @@ import torch
 
 from benchmarks import random_omni
 from benchmarks.servers import fleet, free_port
-from omni_head.cli.table import print_table
+from omni_head.table import print_table
 from omni_models.qwen2_5_omni.prompts import Reader
 from omni_pipeline import Message, Prompt
 

@@ -10,7 +10,7 @@ import click
 
 from benchmarks.servers import fleet, free_port, pipeline_file
 from omni_head import AsyncOmni
-from omni_head.cli.table import print_table
+from omni_head.table import print_table
 from omni_pipeline import SamplingParams
 
 CHATS, TURNS, WORDS = 6, 4, 150

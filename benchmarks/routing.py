@@ -13,10 +13,10 @@ import aiohttp
 import click
 
 from benchmarks.servers import fleet, free_port, pipeline_file, running
-from omni_head.cli.table import print_table
 from omni_head.core.member import Link, Member
 from omni_head.core.request import Job, Request, Run
 from omni_head.core.scheduler import Scheduler
+from omni_head.table import print_table
 from omni_loadbalancer.policies import POLICIES
 from omni_pipeline import Chunk, Prompt
 from omni_pipeline.loader import load_pipeline

@@ -17,7 +17,7 @@ import uvloop
 from benchmarks.servers import fleet, free_port, running
 from omni_coordinator.access import Coordinators
 from omni_coordinator.clients import Registration
-from omni_head.cli.table import print_table
+from omni_head.table import print_table
 from omni_loadbalancer.affinity import rendezvous
 from omni_pipeline import Chunk
 from omni_pipeline.loader import load_pipeline

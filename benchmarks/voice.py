@@ -14,7 +14,7 @@ import aiohttp
 import click
 
 from benchmarks.servers import fleet, free_port
-from omni_head.cli.table import print_table
+from omni_head.table import print_table
 from omni_pipeline import Message, Prompt, SamplingParams
 from omni_pipeline.audio import decode
 from omni_pipeline.loader import load_pipeline

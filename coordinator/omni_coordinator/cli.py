@@ -10,6 +10,7 @@ from omni_coordinator.stores import Store
 from omni_coordinator.stores.etcd import EtcdStore
 from omni_coordinator.stores.memory import MemoryStore
 from omni_pipeline import command
+from omni_pipeline.logs import Logs
 from omni_pipeline.security.credentials import Credentials
 from omni_pipeline.security.options import credentials_options, tls_options
 from omni_pipeline.security.tls import Tls
@@ -28,14 +29,12 @@ log = logging.getLogger(__name__)
     ca_help="The authority that etcd's certificate must come from.",
 )
 @credentials_options
-@command.log_level_option
+@command.log_options
 @click.version_option(package_name="omnifleet")
 @command.reports_errors
-def main(
-    host: str, port: int, etcd: str | None, etcd_tls: Tls, credentials: Credentials, log_level: str
-) -> None:
+def main(host: str, port: int, etcd: str | None, etcd_tls: Tls, credentials: Credentials, logs: Logs) -> None:
     """Tell heads which replicas exist."""
-    command.start_logging("coordinator", log_level)
+    logs.start("coordinator")
     uvloop.run(_serve(host, port, _open_store(etcd, etcd_tls), credentials))
 
 

@@ -3,7 +3,8 @@
 from omni_head.api.asking import LoRARequest
 from omni_head.api.async_omni import AsyncOmni
 from omni_head.api.omni import Omni
-from omni_head.api.outputs import ModelConfig, OmniOutput, StageMetrics
+from omni_head.api.outputs import ModelConfig, OmniOutput
 from omni_head.control.results import ReplicaResult
+from omni_head.core.metrics import StageMetrics
 
 __all__ = ["AsyncOmni", "LoRARequest", "ModelConfig", "Omni", "OmniOutput", "ReplicaResult", "StageMetrics"]

@@ -4,7 +4,7 @@ import asyncio
 import importlib.util
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from omni_coordinator.access import Coordinators
@@ -15,9 +15,11 @@ from omni_head.launchers.backend import Backend
 from omni_head.launchers.launcher import Launcher
 from omni_head.launchers.process import ProcessBackend
 from omni_head.launchers.scaler import Scaler
+from omni_head.telemetry.recorder import Telemetry, recording
 from omni_loadbalancer.policies import find_policy
 from omni_pipeline.command import join_address
 from omni_pipeline.errors import PipelineError, Unavailable
+from omni_pipeline.logs import Logs
 from omni_pipeline.security.credentials import NO_CREDENTIALS, Credentials
 from omni_pipeline.spec import Pipeline, StageSpec
 
@@ -32,7 +34,8 @@ class Settings:
     coordinators: Sequence[str] = ()
     credentials: Credentials = NO_CREDENTIALS
     init_timeout: float = 600
-    log_level: str = "info"
+    logs: Logs = field(default_factory=Logs)
+    telemetry: Telemetry = field(default_factory=Telemetry)
     coordinator_host: str = "127.0.0.1"
     coordinator_port: int = 0
 
@@ -88,12 +91,13 @@ async def deploy(pipeline: Pipeline, settings: Settings) -> AsyncIterator[Deploy
     """Starts no replica yet, and leaves none behind."""
     check_policies(pipeline)
     async with AsyncExitStack() as stack:
+        recorder = await stack.enter_async_context(recording(pipeline, settings.telemetry))
         backend, reached_at = await _open_backend(pipeline, settings, stack)
         addresses = settings.coordinators or [await _embed_coordinator(pipeline, settings, reached_at, stack)]
-        head = Head(pipeline, Coordinators(addresses, settings.credentials))
+        head = Head(pipeline, Coordinators(addresses, settings.credentials), recorder)
         launcher = scaler = None
         if backend:
-            launcher = Launcher(head, backend, settings.init_timeout, settings.log_level)
+            launcher = Launcher(head, backend, settings.init_timeout, settings.logs)
             scaler = Scaler(head, launcher)
             stack.push_async_callback(launcher.stop)  # After the head, which would otherwise mourn each one.
             stack.callback(scaler.stop)

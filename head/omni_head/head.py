@@ -14,8 +14,9 @@ from omni_head.core.demand import Need
 from omni_head.core.fleet import Dial, Knock, Send
 from omni_head.core.request import Delivery, Job, Request
 from omni_head.core.scheduler import Scheduler
-from omni_head.core.tally import Tally
+from omni_head.core.story import story_of
 from omni_head.reply import Relay, Reply
+from omni_head.telemetry.recorder import Recorder
 from omni_pipeline.errors import NotFound, OmniError, Unavailable
 from omni_pipeline.settings import Settings
 from omni_pipeline.spec import Pipeline
@@ -25,10 +26,10 @@ from omni_wire.link import Dialer, answers_a_knock, new_context
 
 
 class Head:
-    def __init__(self, pipeline: Pipeline, coordinators: Coordinators) -> None:
+    def __init__(self, pipeline: Pipeline, coordinators: Coordinators, recorder: Recorder) -> None:
         self.pipeline = pipeline
         self.scheduler = Scheduler(pipeline, Random())
-        self.tally = Tally()
+        self.recorder = recorder
         self.is_draining = False
         self._has_stopped = False
         self.coordinators = coordinators
@@ -58,15 +59,19 @@ class Head:
 
     def submit(self, *jobs: Job, as_companions: bool = False) -> Reply:
         """Raises Overloaded, or Unavailable if the head is draining. Later failures come from the reply."""
+        trace = self.recorder.tracer.begin(jobs[0]) if self.recorder.tracer else None
         try:
             if self.is_draining:
                 raise Unavailable("this head is shutting down")
-            requests = self.scheduler.submit_together(jobs, self._loop.time(), as_companions)
-        except OmniError:
-            self.tally.count("refused")
+            now = self._loop.time()
+            requests = self.scheduler.submit_together(
+                trace.carried_by(jobs) if trace else jobs, now, as_companions
+            )
+        except OmniError as error:
+            self.recorder.refused(jobs[0].id, error, trace)
             raise
         self._flush_soon()
-        return Reply(self, requests)
+        return Reply(self, requests, trace)
 
     @contextmanager
     def changing(self) -> Iterator[float]:
@@ -86,14 +91,17 @@ class Head:
             self._waiters[request] = waiter, relay
         return waiter
 
-    def release(self, request: Request) -> None:
-        self._waiters.pop(request, None)
-        if not request.has_ended:
-            self._flush_soon()
-        self.scheduler.release(request, now := self._loop.time())
-        self.tally.ended(request.error, now - request.admitted_at)
-        request.streamed = None
-        request.runs.clear()  # They point back at it, which would leave their logs to the cycle collector.
+    def release(self, reply: Reply) -> None:
+        now, stories = self._loop.time(), []
+        for request in reply.requests:
+            self._waiters.pop(request, None)
+            if not request.has_ended:
+                self._flush_soon()
+            self.scheduler.release(request, now)
+            stories.append(story_of(request, now))
+            request.streamed = None
+            request.runs.clear()  # They point back at it, which would leave their logs to the collector.
+        self.recorder.ended(stories, reply.trace)
 
     async def until(self, condition: Callable[[], bool]) -> None:
         """Returns when `condition`, a question about the scheduler, holds. It is asked after each change."""

@@ -12,6 +12,7 @@ from omni_pipeline.spec import Modality
 
 if TYPE_CHECKING:
     from omni_head.head import Head
+    from omni_head.telemetry.tracing import Trace
 
 Relay = Callable[[Request], bool]
 """Passes a request's new output on while its reader's task sleeps. False wakes the task instead."""
@@ -24,8 +25,9 @@ class Reply:
     Leaving its `with` block before the end stops their work in every stage.
     """
 
-    def __init__(self, head: Head, requests: list[Request]) -> None:
+    def __init__(self, head: Head, requests: list[Request], trace: Trace | None) -> None:
         self.requests = requests
+        self.trace = trace
         self.relay: Relay | None = None
         self._head = head
 
@@ -34,8 +36,7 @@ class Reply:
 
     def __exit__(self, *exception: object) -> None:
         self.relay = None  # It may point back here.
-        for request in self.requests:
-            self._head.release(request)
+        self._head.release(self)
 
     def __aiter__(self) -> Self:
         return self

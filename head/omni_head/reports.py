@@ -1,14 +1,19 @@
 """What a head says of itself, to an operator or to another head on its port."""
 
 import asyncio
+import heapq
+import time
 from collections.abc import Callable
+from itertools import chain, islice
+from operator import attrgetter
 from typing import Any
 
 import msgspec
 
 from omni_head.core.member import Member
 from omni_head.core.request import Run
-from omni_head.core.tally import take_reading
+from omni_head.core.story import Story, story_of
+from omni_head.core.tally import read_pool, take_reading
 from omni_head.core.watchdog import waiting_for
 from omni_head.head import Head
 
@@ -34,13 +39,38 @@ def _requests(head: Head) -> list[Row]:
 
 def _metrics(head: Head) -> Any:
     now = asyncio.get_running_loop().time()
-    return msgspec.to_builtins(take_reading(head.tally, head.scheduler.pools.values(), now))
+    return msgspec.to_builtins(take_reading(head.recorder.tally, head.scheduler.pools.values(), now))
+
+
+def _fleet(head: Head) -> Row:
+    now = asyncio.get_running_loop().time()
+    stages = {name: read_pool(pool, now) for name, pool in head.scheduler.pools.items()}
+    return {"replicas": _replicas(head), "stages": msgspec.to_builtins(stages)}
+
+
+def _stories(head: Head, request_id: str | None, only_troubled: bool, limit: int) -> list[Row]:
+    """The latest of the live and recent requests: of all, of those with one id, or of those with trouble."""
+    now = asyncio.get_running_loop().time()
+    live = (
+        request
+        for request in reversed(head.scheduler.requests)
+        if request_id in (None, request.id)
+        and not (only_troubled and all(len(run.legs) < 2 for run in request.runs.values()))
+    )
+    ended = head.recorder.troubled if only_troubled else chain(head.recorder.usual, head.recorder.troubled)
+    stories = [story for story in ended if request_id in (None, story.id)]
+    stories += [story_of(request, now) for request in islice(live, limit)]
+    latest = heapq.nlargest(limit, stories, attrgetter("admitted_at"))
+    clock_offset = time.time() - now
+    return [_story(story, clock_offset) for story in latest]
 
 
 REPORTS: dict[str, Callable[..., Any]] = {
     "replicas": _replicas,
     "requests": _requests,
     "metrics": _metrics,
+    "fleet": _fleet,
+    "stories": _stories,
     "needs": lambda head: msgspec.to_builtins(head.needs()),
 }
 SUMMED = ("in_flight", "served", "pinned_bytes", "dropped_frames")
@@ -97,3 +127,22 @@ def _run(run: Run) -> Row:
         "chunks": len(run.log),
         "progress": run.progress and [run.progress.done, run.progress.total],
     }
+
+
+def _story(story: Story, clock_offset: float) -> Row:
+    """`admitted_at` becomes a Unix time, and the times of the legs count from it."""
+    row: Row = msgspec.to_builtins(story)
+    for chapter in row["stages"]:
+        for leg in chapter["legs"]:
+            leg |= {key: at - story.admitted_at for key, at in leg.items() if key.endswith("_at") and at}
+    row["admitted_at"] += clock_offset
+    return rounded(row)  # type: ignore[no-any-return]
+
+
+def rounded(content: Any) -> Any:
+    """To a microsecond. Differences of times otherwise come with a tail of noise."""
+    if isinstance(content, dict):
+        return {key: rounded(value) for key, value in content.items()}
+    if isinstance(content, list | tuple):
+        return list(map(rounded, content))
+    return round(content, 6) if isinstance(content, float) else content

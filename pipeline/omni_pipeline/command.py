@@ -1,17 +1,17 @@
-"""What the three commands have in common: options, logs, signals, and how an error is shown."""
+"""What the three commands have in common: options, signals, and how an error is shown."""
 
 import asyncio
 import functools
 import gc
-import logging
 import os
 import signal
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, get_args
 
 import click
 
 from omni_pipeline.errors import OmniError
+from omni_pipeline.logs import Format, Level, Logs
 
 P = ParamSpec("P")
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -53,15 +53,18 @@ stage_overrides_option = option(
     metavar="JSON",
     help='Changes to the pipeline: {"stage name or index": {"key": value}}.',
 )
-log_level_option = option(
-    "--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info"
-)
 
 
-def start_logging(process: str, level: str) -> None:
-    logging.basicConfig(format=f"%(asctime)s {process}: %(message)s", datefmt="%H:%M:%S")
-    for package in ("omni_coordinator", "omni_head", "omni_replica", "omni_wire"):
-        logging.getLogger(package).setLevel(level.upper())
+def log_options(inner: Callable[..., None]) -> Callable[..., None]:
+    """They reach the command in its argument `logs`."""
+
+    @option("--log-level", type=click.Choice(get_args(Level)), default="info")
+    @option("--log-format", type=click.Choice(get_args(Format)), default="text")
+    @functools.wraps(inner)
+    def outer(log_level: Level, log_format: Format, **arguments: Any) -> None:
+        inner(**arguments, logs=Logs(log_level, log_format))
+
+    return outer
 
 
 def settle_garbage_collector() -> None:

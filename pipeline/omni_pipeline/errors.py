@@ -36,6 +36,11 @@ class Overloaded(OmniError):
 
     code = "overloaded"
 
+    def __init__(self, message: str, *, param: str | None = None, limit: str = "") -> None:
+        super().__init__(f"{message} ({limit})" if limit else message, param=param)
+        self.limit = limit
+        """The pipeline key that sets what was full."""
+
 
 class Unavailable(OmniError):
     """Something that the request needs was away for too long."""

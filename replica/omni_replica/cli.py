@@ -14,6 +14,7 @@ from omni_pipeline import command
 from omni_pipeline.catalog import missing_extras
 from omni_pipeline.errors import OmniError
 from omni_pipeline.loader import load_pipeline, parse_overrides
+from omni_pipeline.logs import Logs
 from omni_pipeline.security.credentials import Credentials
 from omni_pipeline.security.options import credentials_options
 from omni_pipeline.spec import Pipeline, StageSpec
@@ -51,7 +52,7 @@ log = logging.getLogger(__name__)
 )
 @credentials_options
 @command.stage_overrides_option
-@command.log_level_option
+@command.log_options
 @click.option("--launcher-fd", type=int, hidden=True)
 @click.version_option(package_name="omnifleet")
 @command.reports_errors
@@ -66,7 +67,7 @@ def main(
     advertise: str | None,
     credentials: Credentials,
     stage_overrides: str | None,
-    log_level: str,
+    logs: Logs,
     launcher_fd: int | None,
 ) -> None:
     """Serve one stage of PIPELINE, a file, a bundled name or a model, to any number of heads."""
@@ -76,8 +77,8 @@ def main(
     else:
         pipeline = load_pipeline(source, parse_overrides(stage_overrides))
         stage = pipeline.stage(stage).name
-        assignment = Assignment(pipeline, stage, new_replica_id(stage), coordinators, credentials, log_level)
-    command.start_logging(assignment.replica_id, log_level)
+        assignment = Assignment(pipeline, stage, new_replica_id(stage), coordinators, credentials, logs)
+    assignment.logs.start(assignment.replica_id)
 
     async def serve() -> None:
         replica = Replica(assignment, Ports(host, port, payload_port, advertise))

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+import time
 import traceback
 import typing
 from collections import deque
@@ -16,6 +17,7 @@ import uvloop
 from omni_pipeline import Audio, Chunk, EngineDown, InvalidRequest, OmniError, Progress
 from omni_pipeline.chunk import SAMPLE_BYTES
 from omni_pipeline.errors import StageFailed, unknown
+from omni_pipeline.logs import about
 from omni_pipeline.spec import FinishReason, StageSpec
 from omni_replica.admission import CANNOT_RESUME, Order, Pinned, Report, Slot
 from omni_replica.batching import Batcher
@@ -62,6 +64,14 @@ class _Job:
     started: bool = False
     unblocked: asyncio.Future[None] | None = None
     held: list[Held] = field(default_factory=list)
+    inputs_ended_at: dict[str, float] = field(default_factory=dict)
+    fetched: dict[tuple[str, str], wire.Handoff] = field(default_factory=dict)
+
+    def add_fetched(self, new: wire.Handoff) -> None:
+        """On a thread that fetches. The chunks of one source are fetched in turn."""
+        if old := self.fetched.get(key := (new.source, new.transport)):
+            new = wire.Handoff(*key, old.bytes + new.bytes, old.seconds + new.seconds)
+        self.fetched[key] = new
 
 
 class Runner:
@@ -130,6 +140,8 @@ class Runner:
                         job.unblocked.set_result(None)
                 elif isinstance(order, wire.Feed):
                     job.request.feed(order.source, order.chunks, order.last, order.start)
+                    if order.last:
+                        job.inputs_ended_at[order.source] = time.monotonic()
                 else:
                     self._abort(job)
             elif isinstance(order, wire.Abort):
@@ -145,8 +157,10 @@ class Runner:
         job.task = self._engine.loop.create_task(self._attempt(job, submit))
 
     async def _open(self, slot: Slot, source: str, chunk: Chunk, position: int) -> Chunk | None:
+        if (job := self._jobs.get(slot)) is None:
+            return None
         try:
-            return await packing.fetch_items(chunk, self._fetcher, source)
+            return await packing.fetch_items(chunk, self._fetcher, source, job.add_fetched)
         except Unreachable as error:
             self._report((slot, wire.Missing(slot.attempt, source, position, error.maker, str(error)), 0))
             return None
@@ -163,7 +177,7 @@ class Runner:
         ending: wire.Done | wire.Failed
         try:
             tokens = 0 if request.aborted else await self._produce(job, submit)
-            ending = _done(submit.attempt, request, tokens)
+            ending = _done(submit.attempt, job, tokens)
         except BaseException as error:
             if isinstance(error, EngineDown):
                 self.outage = error
@@ -254,23 +268,28 @@ def _check_audio(audio: Audio, earlier_rate: int | None) -> int:
     return audio.sample_rate
 
 
-def _done(attempt: int, request: FedRequest, tokens: int) -> wire.Done:
+def _done(attempt: int, job: _Job, tokens: int) -> wire.Done:
+    request = job.request
     if request.finish_reason not in _FINISH_REASONS:
         raise StageFailed(unknown("finish_reason", request.finish_reason, _FINISH_REASONS))
     usage = None
     if request.prompt_tokens is not None:
         cached = None if request.cached_tokens is None else int(request.cached_tokens)
         usage = wire.Usage(int(request.prompt_tokens), int(request.completion_tokens or tokens), cached)
-    return wire.Done(attempt, request.finish_reason, usage)
+    if not (job.inputs_ended_at or job.fetched):
+        return wire.Done(attempt, request.finish_reason, usage)
+    ages = {source: time.monotonic() - ended_at for source, ended_at in job.inputs_ended_at.items()}
+    return wire.Done(attempt, request.finish_reason, usage, tuple(job.fetched.values()), ages)
 
 
 def _log_failure(request_id: str, error: BaseException) -> None:
     """An exception's message may quote the prompt, so only the caller gets it, unless the level is debug."""
     if log.isEnabledFor(logging.DEBUG):
-        log.error("request %s failed", request_id, exc_info=error)
+        log.error("request %s failed", request_id, exc_info=error, extra=about(request_id))
     else:
         frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
-        log.error("request %s failed with %s:\n%s", request_id, type(error).__name__, frames)
+        kind = type(error).__name__
+        log.error("request %s failed with %s:\n%s", request_id, kind, frames, extra=about(request_id))
 
 
 def explain(error: BaseException) -> str:

@@ -10,6 +10,7 @@ from typing import BinaryIO, Literal, TypeVar
 
 import msgspec
 
+from omni_pipeline.logs import Logs
 from omni_pipeline.security.credentials import Credentials
 from omni_pipeline.spec import Pipeline
 
@@ -23,7 +24,7 @@ class Assignment(msgspec.Struct, frozen=True):
     replica_id: str
     coordinators: list[str]
     credentials: Credentials
-    log_level: str
+    logs: Logs
 
 
 def encode_opening(opening: msgspec.Struct) -> bytes:

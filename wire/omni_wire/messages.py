@@ -169,10 +169,22 @@ class Usage(Struct, frozen=True, array_like=True, gc=False):
     cached_tokens: int | None = None
 
 
+class Handoff(Struct, frozen=True, gc=False):
+    """What one stage has had from another by one transport, and how long that took."""
+
+    source: str
+    transport: str
+    bytes: int
+    seconds: float
+
+
 class Done(_Message, frozen=True, tag=13):
     attempt: int
     finish_reason: FinishReason
     usage: Usage | None
+    fetched: tuple[Handoff, ...] = ()
+    input_ages: dict[str, float] | None = None
+    """How long ago each input ended here. The rest of the head's wait since then was spent on the way."""
 
 
 class Failed(_Message, frozen=True, tag=14):

@@ -59,14 +59,14 @@ def _close_all() -> None:
 class BackgroundHead:
     """Starts as soon as it is made. Its methods may be called from any thread."""
 
-    def __init__(self, pipeline: Pipeline, settings: Settings, log_stats: bool) -> None:
+    def __init__(self, pipeline: Pipeline, settings: Settings) -> None:
         self.loop = _shared_loop()
         self.is_closing = False
         self.ready: Future[Client] = _uncancellable()
         self._closed: Future[None] = _uncancellable()
         self._stop = asyncio.Event()
         _open_heads.add(self)
-        self._living = self.run(self._live(pipeline, settings, log_stats))
+        self._living = self.run(self._live(pipeline, settings))
 
     def run(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         if _is_forked:
@@ -82,7 +82,7 @@ class BackgroundHead:
         self.loop.call_soon_threadsafe(self._stop.set)
         return self._closed
 
-    async def _live(self, pipeline: Pipeline, settings: Settings, log_stats: bool) -> None:
+    async def _live(self, pipeline: Pipeline, settings: Settings) -> None:
         failure: Exception = Unavailable("it was closed before it had started")
         stopping = asyncio.create_task(self._stop.wait())
         try:
@@ -93,7 +93,7 @@ class BackgroundHead:
                     await asyncio.wait([starting])
                 else:
                     starting.result()
-                    self.ready.set_result(Client(deployment.head, log_stats))
+                    self.ready.set_result(Client(deployment.head))
                     await stopping
         except Exception as error:
             failure = error

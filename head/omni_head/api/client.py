@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import logging
 import threading
 import weakref
 from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator
@@ -12,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from omni_head.api.asking import Ask, LoRARequest
-from omni_head.api.outputs import OmniOutput, StageMetrics, for_caller, merged_output, output_of
+from omni_head.api.outputs import OmniOutput, for_caller, merged_output, output_of
 from omni_head.control.controller import carry_out
 from omni_head.control.orders import AddLora
 from omni_head.core.request import Job, Request, Run
@@ -23,17 +22,14 @@ from omni_head.validation import convert
 from omni_pipeline import Chunk, InvalidRequest
 from omni_pipeline.errors import Aborted, Overloaded, TimedOut
 
-stats_log = logging.getLogger("omni_head.stats")
-
 _MAX_AT_ONCE = 4096
 _RETRY_S = 0.05
 
 
 class Client:
-    def __init__(self, head: Head, log_stats: bool = False) -> None:
+    def __init__(self, head: Head) -> None:
         self.head = head
         self.planner = Planner(head)
-        self.log_stats = log_stats
         self._numbers = itertools.count()
         self._live = weakref.WeakValueDictionary[str, "Answer"]()
         self._live_lock = threading.Lock()
@@ -206,9 +202,6 @@ class Answer:
                 self._head.scheduler.end(request, Aborted("the request was aborted"), now)
 
     def close(self) -> None:
-        if self._client.log_stats:
-            for request in self._requests:
-                _log_stats(request)
         self.is_closed, self._reply = True, None
         self._exits.close()
 
@@ -228,17 +221,3 @@ class Answer:
     def _output(self, run: Run, chunk: Chunk, finished: bool) -> OmniOutput:
         chunk = for_caller(run, chunk)
         return output_of(self._head.pipeline, run, chunk, finished=finished, whole=not self.job.stream)
-
-
-def _log_stats(request: Request) -> None:
-    def describe(name: str, metrics: StageMetrics) -> str:
-        times = (("queue", metrics.queue_s), ("first output", metrics.first_output_s), ("run", metrics.run_s))
-        facts = [f"{what} {seconds * 1e3:,.0f} ms" for what, seconds in times if seconds is not None]
-        if metrics.completion_tokens is not None:
-            facts.append(f"{metrics.prompt_tokens} tokens in, {metrics.completion_tokens} out")
-        if metrics.attempts > 1:
-            facts.append(f"{metrics.attempts} attempts")
-        return f"{metrics.replica or name}: {', '.join(facts)}"
-
-    stages = (describe(name, StageMetrics.of(run)) for name, run in request.runs.items())
-    stats_log.info("%s | %s", request.id, " | ".join(stages))

@@ -5,15 +5,19 @@ import logging
 import os
 import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self, get_args
 
 from omni_head.api.background import CLOSE_TIMEOUT_S, BackgroundHead
-from omni_head.api.client import Client, stats_log
+from omni_head.api.client import Client
 from omni_head.deployment import Settings, WorkerBackend
+from omni_head.telemetry.lines import stats_log
+from omni_head.telemetry.recorder import Telemetry
 from omni_pipeline import PipelineError
 from omni_pipeline.command import is_address
 from omni_pipeline.errors import Unavailable, unknown
 from omni_pipeline.loader import load_pipeline, parse_overrides
+from omni_pipeline.logs import Logs
 from omni_pipeline.security.credentials import Credentials, check_secret, read_credentials
 from omni_pipeline.security.tls import Tls
 from omni_pipeline.spec import Pipeline, StageSpec
@@ -34,6 +38,7 @@ class Lifetime:
         cluster_secret: str | None = None,
         init_timeout: float = 600,
         log_stats: bool = False,
+        otlp_traces_endpoint: str | None = None,
         **engine_keywords: Any,
     ) -> None:
         """`pipeline`, or `model`, is a pipeline file, a bundled name, or a model id or folder.
@@ -45,11 +50,10 @@ class Lifetime:
             raise PipelineError("give a pipeline or a model, and only one of them")
         self._pipeline = _load(os.fspath(source), stage_overrides, engine_keywords)
         settings = _settings(coordinator, worker_backend, ray_address, cluster_secret, init_timeout)
-        if log_stats:
-            stats_log.setLevel(logging.INFO)
-            if not stats_log.hasHandlers():
-                stats_log.addHandler(logging.StreamHandler())
-        self._background = BackgroundHead(self._pipeline, settings, log_stats)
+        settings = replace(settings, telemetry=Telemetry(bool(log_stats), otlp_traces_endpoint))
+        if log_stats and not stats_log.hasHandlers():
+            stats_log.addHandler(logging.StreamHandler())
+        self._background = BackgroundHead(self._pipeline, settings)
         weakref.finalize(self, self._background.close).atexit = False
         self._made()
 
@@ -133,7 +137,7 @@ def _settings(
         raise PipelineError('worker_backend="none" needs a coordinator')
     if not (isinstance(init_timeout, int | float) and init_timeout > 0):
         raise PipelineError(f"init_timeout: expected a number of seconds, got {init_timeout!r}")
-    return Settings(backend, ray_address, coordinators, _credentials(secret), init_timeout, "warning")
+    return Settings(backend, ray_address, coordinators, _credentials(secret), init_timeout, Logs("warning"))
 
 
 def _credentials(secret: str | None) -> Credentials:

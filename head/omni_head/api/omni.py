@@ -161,6 +161,7 @@ class Omni(Lifetime, Controls[list[ReplicaResult]]):
             for each in answers:
                 if isinstance(each, Answer):
                     each.is_closed = True  # At once, so that its id may be used again.
+            self._background.loop.call_soon_threadsafe(client.head.recorder.log_summary)
 
 
 def _placed(error: Exception, index: int) -> Exception:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
+from omni_head.core.metrics import StageMetrics, measure_stages
 from omni_head.core.request import Request, Run
 from omni_pipeline import Audio, Chunk, Image, Logprob, Progress, ToolCall, Video
 from omni_pipeline.spec import FinishReason, Modality, Pipeline
@@ -27,30 +29,6 @@ class ModelConfig:
     max_model_len: int | None = None
     trust_remote_code: bool = False
     hf_config: dict[str, Any] = field(default_factory=dict, repr=False)
-
-
-@dataclass(frozen=True, slots=True)
-class StageMetrics:
-    """One request in one stage. `first_output_s` and `run_s` count from the start of its first attempt."""
-
-    replica: str | None
-    attempts: int
-    queue_s: float
-    first_output_s: float | None
-    run_s: float | None
-    prompt_tokens: int | None
-    completion_tokens: int | None
-    cached_tokens: int | None
-
-    @classmethod
-    def of(cls, run: Run) -> StageMetrics:
-        def since_start(time: float | None) -> float | None:
-            return None if time is None or run.started_at is None else time - run.started_at
-
-        usage = run.done.usage if run.done else None
-        tokens = (usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens) if usage else (None,) * 3
-        times = run.queued_s, since_start(run.first_output_at), since_start(run.done_at)
-        return cls(run.last_replica, run.attempts, *times, *tokens)
 
 
 @dataclass(frozen=True)
@@ -123,7 +101,7 @@ def output_of(pipeline: Pipeline, run: Run, chunk: Chunk, *, finished: bool, who
         ToolCall.assemble(chunk.tool_calls) if whole else chunk.tool_calls,
         chunk.logprobs,
         chunk.prompt_logprobs,
-        {name: StageMetrics.of(each) for name, each in request.runs.items()} if finished else {},
+        measure_stages(request, asyncio.get_running_loop().time()) if finished else {},
     )
 
 

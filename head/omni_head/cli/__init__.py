@@ -5,14 +5,16 @@ import click
 from omni_head.cli import control
 from omni_head.cli.check import check
 from omni_head.cli.drill import drill
-from omni_head.cli.fleet import drain, scale, status
+from omni_head.cli.explain import explain
+from omni_head.cli.fleet import drain, scale
 from omni_head.cli.run import run
 from omni_head.cli.serve import serve
+from omni_head.cli.status import status
 from omni_pipeline.command import SETTINGS
 
 _SECTIONS = {
     "Start a pipeline": [serve, run, check, drill],
-    "Ask a running head": [status, drain, scale, *control.COMMANDS],
+    "Ask a running head": [status, explain, drain, scale, *control.COMMANDS],
 }
 
 

@@ -7,9 +7,9 @@ import sys
 import click
 
 from omni_head.cli import options
-from omni_head.cli.table import print_table
 from omni_head.deployment import check_policies
 from omni_head.launchers.process import isolated_python
+from omni_head.table import print_table
 from omni_pipeline import PipelineError, command
 from omni_pipeline.catalog import missing_extras
 

@@ -10,9 +10,9 @@ from typing import Any
 import click
 
 from omni_head.cli.remote import Remote, remote_options
-from omni_head.cli.table import print_table
 from omni_head.control.orders import DEFAULT_TIMEOUT_S
 from omni_head.http.control import QUESTIONS
+from omni_head.table import print_table
 from omni_pipeline.settings import SLEEP_TAGS
 
 Fields = dict[str, Any]

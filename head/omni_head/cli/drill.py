@@ -1,5 +1,6 @@
 """omni-head drill"""
 
+import logging
 import sys
 from pathlib import Path
 
@@ -7,11 +8,13 @@ import click
 
 from omni_head.cli import options
 from omni_head.cli.run import audio_option, make_job, prompt_option
-from omni_head.cli.table import print_table
 from omni_head.deployment import Settings, deploy
 from omni_head.drill import Drill, Round, drill_overrides
+from omni_head.table import print_table
+from omni_head.telemetry.lines import requests_log
 from omni_pipeline import command
 from omni_pipeline.loader import load_pipeline
+from omni_pipeline.logs import Logs
 from omni_pipeline.sources import SPOKEN_QUESTION
 
 DEFAULT_PROMPT = "Tell me about the sea."
@@ -26,7 +29,7 @@ DEFAULT_PROMPT = "Tell me about the sea."
 )
 @command.stage_overrides_option
 @options.init_timeout_option
-@command.log_level_option
+@command.log_options
 @command.reports_errors
 def drill(
     source: str,
@@ -35,14 +38,15 @@ def drill(
     clients: int,
     stage_overrides: str | None,
     init_timeout: float,
-    log_level: str,
+    logs: Logs,
 ) -> None:
     """Kill, freeze and drain PIPELINE's replicas under load, and count what was lost.
 
     It starts a fleet of its own, with at least two replicas of each stage, and touches no other.
     The status is 1 if any request was lost or came out wrong.
     """
-    command.start_logging("head", log_level)
+    logs.start("head")
+    requests_log.setLevel(logging.WARNING)  # It would tell of each request that a fault has moved.
     pipeline = load_pipeline(source, drill_overrides(options.read_pipeline(source, stage_overrides)))
     if prompt is None and audio is None:
         listens = "audio" in pipeline.stages[0].accepts
@@ -52,7 +56,7 @@ def drill(
 
     async def main() -> int:
         signals = command.stop_signals()
-        async with deploy(pipeline, Settings(init_timeout=init_timeout, log_level=log_level)) as deployment:
+        async with deploy(pipeline, Settings(init_timeout=init_timeout, logs=logs)) as deployment:
             work = Drill(deployment, job, clients, init_timeout).run(rounds.append)
             stopped_by = await options.unless_signalled(work, signals)
         return 128 + stopped_by if stopped_by else 0

@@ -1,23 +1,10 @@
-"""The commands that show and size a running head's fleet."""
+"""The commands that size a running head's fleet."""
 
 from urllib.parse import quote
 
 import click
 
 from omni_head.cli.remote import Remote, remote_options
-from omni_head.cli.table import print_table
-
-_COLUMNS = ("id", "stage", "status", "address", "pid", "in_flight", "served", "note")
-
-
-@click.command()
-@remote_options
-def status(head: Remote) -> None:
-    """List a running head's replicas."""
-    replicas = head.ask("GET", "/admin/replicas")["replicas"]
-    print_table([name.upper() for name in _COLUMNS], [[row[name] for name in _COLUMNS] for row in replicas])
-    if missing := head.ask("GET", "/ready")["stages_without_replica"]:
-        click.echo(f"\nNot ready: no replica is up for {', '.join(missing)}.")
 
 
 @click.command()

@@ -14,6 +14,7 @@ import msgspec
 import uvloop
 
 from omni_head.deployment import Settings, WorkerBackend
+from omni_head.telemetry.recorder import Telemetry
 from omni_loadbalancer.policies import DEFAULT_POLICY, POLICIES, find_policy
 from omni_pipeline import command
 from omni_pipeline.errors import PipelineError
@@ -60,9 +61,16 @@ def settings_options(inner: Callable[..., None]) -> Callable[..., None]:
     @command.option("--coordinator-host", default="127.0.0.1", help="Address for the embedded coordinator.")
     @init_timeout_option
     @credentials_options
-    @command.log_level_option
+    @command.log_options
+    @command.option(
+        "--log-stats", is_flag=True, help="Log each request's measures, and a summary at the end."
+    )
+    @command.option(
+        "--otlp-traces-endpoint", metavar="URL", help="Send a trace of each request here, by OTLP over HTTP."
+    )
     @functools.wraps(inner)
-    def outer(**arguments: Any) -> None:
+    def outer(log_stats: bool, otlp_traces_endpoint: str | None, **arguments: Any) -> None:
+        arguments["telemetry"] = Telemetry(log_stats, otlp_traces_endpoint)
         given = {each.name: arguments.pop(each.name) for each in fields(Settings) if each.name in arguments}
         inner(**arguments, settings=Settings(**given))
 

@@ -70,7 +70,7 @@ def run(
         raise click.UsageError("--input needs --output-dir")
     if settings.worker_backend == "none" and not settings.coordinators:
         raise click.UsageError("--worker-backend none needs --coordinator")
-    command.start_logging("head", settings.log_level)
+    settings.logs.start("head")
     pipeline = options.read_pipeline(source, stage_overrides, lb_policy)
     try:
         if output_dir:

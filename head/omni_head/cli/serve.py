@@ -80,7 +80,7 @@ def serve(
     settings: Settings,
 ) -> None:
     """Serve PIPELINE over an OpenAI-compatible HTTP API."""
-    command.start_logging("head", settings.log_level)
+    settings.logs.start("head")
     pipeline = options.read_pipeline(source, stage_overrides, lb_policy)
     for variable in ("OMNI_API_KEY", "OMNI_ADMIN_KEY"):
         if not os.environ.get(variable, "unset").strip():  # click takes that for no key at all.
@@ -111,7 +111,8 @@ async def _serve(
             port=port,
             doors=doors,
             drain_grace_s=drain_grace,
-            log_level=settings.log_level,
+            logs=settings.logs,
+            telemetry=settings.telemetry,
             folder=siblings.folder,
             count=count,
         )

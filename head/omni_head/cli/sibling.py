@@ -14,7 +14,9 @@ from omni_head.deployment import Settings, deploy
 from omni_head.http.server import serve_http
 from omni_head.http.siblings import Siblings
 from omni_head.launchers.heads import LISTENING, Brief
+from omni_head.telemetry.lines import requests_log
 from omni_pipeline import command
+from omni_pipeline.logs import Logs
 from omni_wire.launch import read_opening
 
 
@@ -23,7 +25,9 @@ from omni_wire.launch import read_opening
 def main() -> None:
     brief = read_opening(sys.stdin.buffer, Brief)
     # The first head already tells the fleet's news.
-    command.start_logging(f"head {brief.index}", "warning" if brief.log_level == "info" else brief.log_level)
+    level = brief.logs.level
+    Logs("warning" if level == "info" else level, brief.logs.format).start(f"head {brief.index}")
+    requests_log.setLevel(level.upper())
     options.run_loop(_serve(brief))
 
 
@@ -41,7 +45,9 @@ async def _serve(brief: Brief) -> None:
 
     # A second SIGTERM changes nothing, since a service manager may send one to every process.
     loop.add_signal_handler(signal.SIGTERM, told_to_drain.set)
-    settings = Settings("none", coordinators=brief.coordinators, credentials=brief.credentials)
+    settings = Settings(
+        "none", coordinators=brief.coordinators, credentials=brief.credentials, telemetry=brief.telemetry
+    )
     async with deploy(brief.pipeline, settings) as deployment:
         head = deployment.head
         for pool in head.scheduler.pools.values():

@@ -57,6 +57,10 @@ class StagePool:
     def is_full(self) -> bool:
         return len(self.queue) >= self.stage.max_queue and bool(self.queue or not self._free)
 
+    @property
+    def has_free_slot(self) -> bool:
+        return bool(self._free)
+
     def learn(self, settings: Settings, now: float) -> bool:
         """False if it knew them already."""
         merged = merge(self.settings, settings)

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Mapping
 from enum import Enum
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
 from omni_pipeline import Chunk, OmniError, Progress, Prompt, SamplingParams
 from omni_pipeline.route import Route, Step
 from omni_pipeline.spec import FinishReason, Recovery
-from omni_wire.messages import CALLER, Done, Usage
+from omni_wire.messages import CALLER, Done, Handoff, Usage
 
 if TYPE_CHECKING:
     from omni_head.core.member import Member
@@ -68,6 +68,25 @@ class Attempt(msgspec.Struct, eq=False):
     """How often a reader could not fetch what it pinned."""
     remade: tuple[Any, ...] = ()
     """The items that it has made so far for the first of the lost chunks."""
+    fed_at: dict[str, float] | None = None
+    """When the end of each input was sent."""
+
+
+Ending = Literal["done", "failed", "lost", "stalled", "handed over", "held", "parked", "redone", "stopped"]
+MAX_LEGS = 32
+
+
+class Leg(msgspec.Struct, gc=False):
+    """The record of one wait in a stage's queue, and of the attempt that followed it."""
+
+    queued_at: float
+    waited_for: tuple[str, ...]
+    attempt: int
+    replica: str | None = None
+    started_at: float | None = None
+    ended_at: float | None = None
+    ending: Ending | None = None
+    cause: str = ""
 
 
 class StreamedPrompt(msgspec.Struct, eq=False):
@@ -126,12 +145,27 @@ class Run(msgspec.Struct, eq=False):
     furthest: int = 0
     avoid: Member | None = None
 
-    queued_at: float = 0.0
+    legs: list[Leg] = []
     queued_s: float = 0.0
     started_at: float | None = None
     first_output_at: float | None = None
+    last_output_at: float = 0.0
+    longest_gap_s: float = 0.0
+    first_step: tuple[int, float] | None = None
+    last_step_at: float = 0.0
     done_at: float | None = None
-    last_replica: str | None = None
+    handoffs: tuple[Handoff, ...] = ()
+
+    def begin_leg(self, now: float, waiting_for: str) -> None:
+        if len(self.legs) >= MAX_LEGS:
+            del self.legs[MAX_LEGS // 2]
+        self.legs.append(Leg(now, (waiting_for,), self.attempts + 1))
+
+    def end_leg(self, now: float, ending: Ending, cause: str = "") -> None:
+        """A leg that has ended keeps its time."""
+        if self.legs:
+            leg = self.legs[-1]
+            leg.ending, leg.cause, leg.ended_at = ending, cause, now if leg.ended_at is None else leg.ended_at
 
     @property
     def reach(self) -> int:

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from random import Random
 
-from omni_head.core import checks, demand, payloads, recovery, watchdog, work
+from omni_head.core import checks, demand, metrics, payloads, recovery, watchdog, work
 from omni_head.core.fleet import Action, Fleet
 from omni_head.core.member import Member
 from omni_head.core.pool import StagePool
@@ -80,12 +80,14 @@ class Scheduler:
 
     def _check_room(self, job: Job) -> None:
         if self.unreleased >= self._pipeline.max_requests:
-            raise Overloaded(f"this head already has {self.unreleased} requests (max_requests)")
+            raise Overloaded(f"this head already has {self.unreleased} requests", limit="max_requests")
         if self._is_short_of_memory():
-            raise Overloaded("this head already holds all the prompts and output that it may (max_held_mib)")
+            raise Overloaded(
+                "this head already holds all the prompts and output that it may", limit="max_held_mib"
+            )
         for step in job.route:
             if self.pools[step.stage.name].is_full:
-                raise Overloaded(f'the queue of stage "{step.stage.name}" is full (max_queue)')
+                raise Overloaded(f'the queue of stage "{step.stage.name}" is full', limit="max_queue")
 
     def _admit(self, job: Job, now: float, parent: Request | None) -> Request:
         limit_s = self._pipeline.request_timeout_s
@@ -177,8 +179,9 @@ class Scheduler:
     # Starting attempts
 
     def _enqueue(self, run: Run, now: float) -> None:
-        run.phase, run.queued_at, run.pool.demand.wanted_at = Phase.QUEUED, now, now
+        run.phase, run.pool.demand.wanted_at = Phase.QUEUED, now
         run.starved_since = None if run.pool.could_serve(run) else now
+        run.begin_leg(now, watchdog.keeps_it_queued(run))
         run.pool.enqueue(run)
 
     def _dispatch(self, now: float) -> None:
@@ -205,7 +208,8 @@ class Scheduler:
         if not run.attempts:
             run.started_at, request.began_at = now, min(request.began_at, now)
         run.phase, run.attempt, run.attempts = Phase.RUNNING, attempt, run.attempts + 1
-        run.queued_s, run.last_replica = run.queued_s + now - run.queued_at, member.id
+        leg = run.legs[-1]
+        leg.replica, leg.started_at, run.queued_s = member.id, now, run.queued_s + now - leg.queued_at
         (request.placed if request.family is None else request.family)[run.name] = member
         if run.pool.weighs_work:
             work.begin(run, attempt, now)
@@ -242,6 +246,7 @@ class Scheduler:
             attempt.fed[source.name] = end
             if last:
                 del attempt.fed[source.name]
+                attempt.fed_at = (attempt.fed_at or {}) | {source.name: now}
 
     def _pass_downstream(self, source: Run | StreamedPrompt, now: float) -> None:
         request = source.request
@@ -273,6 +278,7 @@ class Scheduler:
         elif isinstance(news, wire.Reserved):
             self._send_submit(run, run.attempt, asked_of(run), now)
         else:
+            run.end_leg(now, "handed over", "it was leaving, or full")
             self._rerun(run, self._detach(run), f"replica {member.id} has left", now)
 
     def _commit(self, run: Run, attempt: Attempt, output: wire.Output, now: float) -> None:
@@ -292,10 +298,13 @@ class Scheduler:
                 self.fleet.send(attempt.member, wire.Credit(attempt.id, weight))
                 weight = 0
         if output.progress:
-            self._note_progress(run, output.progress)
+            self._note_progress(run, output.progress, now)
         if chunks:
             if not run.log:
                 run.first_output_at = now
+            elif now - run.last_output_at > run.longest_gap_s:
+                run.longest_gap_s = now - run.last_output_at
+            run.last_output_at = now
             run.log += chunks
             run.log_weight += weight
         if run.log_weight > limit * 2**20:
@@ -323,12 +332,13 @@ class Scheduler:
         if len(request.runs) > 1 and output.chunks:
             self._pass_downstream(run, now)
 
-    def _note_progress(self, run: Run, progress: Progress) -> None:
+    def _note_progress(self, run: Run, progress: Progress, now: float) -> None:
         if progress.checkpoint is not None and not run.lost:
             self._hold(run.request, len(progress.checkpoint) - len(run.checkpoint or b""))
             run.checkpoint = progress.checkpoint
         if progress.done > (run.progress.done if run.progress else 0):
             run.progress = Progress(progress.done, progress.total)
+            run.first_step, run.last_step_at = run.first_step or (progress.done, now), now
             if run.request.job.stream:
                 self._woken[run.request] = None
 
@@ -337,7 +347,9 @@ class Scheduler:
         member.breaker.succeeded()
         if run.attempt and run.attempt.cost:
             work.finish(run.attempt, now)
-        self._detach(run, keep_pin=True)
+        if (attempt := self._detach(run, keep_pin=True)).fed_at or done.fetched:
+            run.handoffs = metrics.handoffs(run, attempt, done, now)
+        run.end_leg(now, "done")
         run.phase, run.done, run.done_at = Phase.DONE, run.done or done, now
         if error := payloads.not_made_again(run) if run.lost else checks.wrong_kind_of_output(run):
             self._end(run.request, error)
@@ -357,6 +369,7 @@ class Scheduler:
         if not failed.callers_fault:
             member.breaker.failed(now)
         self._detach(run)
+        run.end_leg(now, "failed", failed.message)
         if failed.callers_fault:
             self._end(
                 run.request, InvalidRequest(f'stage "{run.name}": {failed.message}', param=failed.param)
@@ -377,6 +390,7 @@ class Scheduler:
                 self.fleet.ping(other, now)
         for run in list(member.runs.values()):
             attempt, cause = self._detach(run), f"replica {member.id}: {member.reason}"
+            run.end_leg(now, "lost", member.reason)
             if attempt.is_reserving or recovery.strike(run, now):
                 self._rerun(run, attempt, cause, now)
                 run.pool.failovers += not run.request.has_ended
@@ -390,6 +404,7 @@ class Scheduler:
         run.pool.refresh(run.attempt.member)
         attempt = self._abort(run)
         cause = f"no output for {run.step.stage.stall_timeout_s:g} s (stall_timeout_s)"
+        run.end_leg(now, "stalled", cause)
         if recovery.strike(run, now):
             run.avoid = attempt.member
             if run.request.family:
@@ -421,6 +436,7 @@ class Scheduler:
             if pool.wishes.aborts:
                 self._end(request, Aborted(f'stage "{stage}" gave the request up: {cause}'))
             elif run.attempt:
+                run.end_leg(now, "held", cause)
                 self._rerun(run, self._abort(run), cause, now)
 
     def _acquit_if_harmless(self, run: Run, attempt: Attempt, heard_at: float) -> None:
@@ -441,8 +457,10 @@ class Scheduler:
                     self._acquit_if_harmless(run, attempt, attempt.member.session.heard_at)
                 if watchdog.has_stalled(run, attempt, now, missed):
                     self._on_stall(run, now)
-            elif run.phase is Phase.QUEUED and (error := watchdog.starvation_error(run, now)):
-                self._end(request, error)
+            elif run.phase is Phase.QUEUED:
+                watchdog.note_wait(run)
+                if error := watchdog.starvation_error(run, now):
+                    self._end(request, error)
 
     # Losing payloads
 
@@ -474,6 +492,8 @@ class Scheduler:
             self._end(run.request, StageFailed(message))
             return
         run.revision = run.maker.revision
+        for each in afresh or [run]:
+            each.end_leg(now, "redone", f'the payloads of "{run.name}" had to be made again: {cause}')
         for each in afresh:
             self._stop(each, Phase.PENDING)
             recovery.forget_output(each)
@@ -499,6 +519,7 @@ class Scheduler:
                     if run.attempt:
                         recovery.prepare_rerun(run, self._abort(run), "parked")
                         run.phase = Phase.PARKED
+                        run.end_leg(now, "parked", "the client was not reading, and the slot was needed")
             case "buffer":
                 request.is_buffered = True
                 self._unblock(request, now)

@@ -1,59 +1,120 @@
 """What a head has counted since it started, and how its pools stand."""
 
 import bisect
-from collections import Counter
-from collections.abc import Iterable
-from typing import get_args
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
+from typing import Any, get_args
 
 import msgspec
 
+from omni_head.core import measures
+from omni_head.core.measures import Measure
 from omni_head.core.member import Status
 from omni_head.core.pool import StagePool
-from omni_pipeline.errors import OmniError
+from omni_head.core.story import Story
 
-BOUNDS_S = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+Labels = tuple[tuple[str, str], ...]
+
+# Each series starts at 0, or Prometheus would miss its first rise.
+_OUTCOMES = ("ok", "aborted", "invalid_request", "overloaded", "stage_failed", "timed_out", "unavailable")
+_REFUSALS = ("draining", "max_held_mib", "max_queue", "max_requests")
 _LONGEST_SCRAPE_S = 60
+_BATCH = 128
 
 
-class Tally(msgspec.Struct):
-    outcomes: dict[str, int] = msgspec.field(default_factory=lambda: {"ok": 0})
-    within: list[int] = msgspec.field(default_factory=lambda: [0] * (len(BOUNDS_S) + 1))
-    """Admitted requests, by the first of BOUNDS_S that they did not outlast."""
-    seconds: float = 0
+class Histogram(msgspec.Struct):
+    metric: str
+    labels: Labels
+    within: list[int]
+    """For each bound of its measure, how many values did not exceed it."""
+    count: int = 0
+    sum: float = 0
 
-    def ended(self, error: OmniError | None, seconds: float) -> None:
-        self.count(error.code if error else "ok")
-        self.within[bisect.bisect_left(BOUNDS_S, seconds)] += 1
-        self.seconds += seconds
 
-    def count(self, outcome: str) -> None:
-        self.outcomes[outcome] = self.outcomes.get(outcome, 0) + 1
+class Tally:
+    """Stories are counted in batches, since sorting a column takes far less than placing each value."""
+
+    def __init__(self) -> None:
+        self.outcomes = dict.fromkeys(_OUTCOMES, 0)
+        self.refusals = dict.fromkeys(_REFUSALS, 0)
+        self.http_errors: Counter[str] = Counter()
+        self.histograms: dict[tuple[str, Labels], Histogram] = {}
+        self._uncounted: list[Story] = []
+        self._histogram(measures.OF_A_REQUEST, ())
+
+    def add(self, story: Story) -> None:
+        self._uncounted.append(story)
+        if len(self._uncounted) >= _BATCH:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        stories, self._uncounted = self._uncounted, []
+        of_stages, of_handoffs = defaultdict[str, list[Any]](list), defaultdict[Labels, list[Any]](list)
+        for story in stories:
+            self.outcomes[story.outcome] = self.outcomes.get(story.outcome, 0) + 1
+            for chapter in story.stages:
+                if chapter.legs:
+                    of_stages[chapter.stage].append(chapter.metrics)
+                for each in chapter.metrics.handoffs:
+                    labels = ("stage", chapter.stage), ("source", each.source), ("transport", each.transport)
+                    of_handoffs[labels].append(each)
+        self._count([measures.OF_A_REQUEST], (), stories)
+        for stage, rows in of_stages.items():
+            self._count(measures.OF_A_STAGE, (("stage", stage),), rows)
+        for key, rows in of_handoffs.items():
+            self._count(measures.OF_A_HANDOFF, key, rows)
+
+    def _count(self, columns: Sequence[Measure], labels: Labels, rows: Sequence[Any]) -> None:
+        for measure in columns:
+            if values := sorted([each for each in map(attrgetter(measure.field), rows) if each is not None]):
+                histogram = self._histogram(measure, labels)
+                for index, bound in enumerate(measure.bounds):
+                    histogram.within[index] += bisect.bisect_right(values, bound)
+                histogram.count += len(values)
+                histogram.sum += sum(values)
+
+    def _histogram(self, measure: Measure, labels: Labels) -> Histogram:
+        if (key := (measure.metric, labels)) not in self.histograms:
+            self.histograms[key] = Histogram(*key, [0] * len(measure.bounds))
+        return self.histograms[key]
 
 
 class StageReading(msgspec.Struct):
     replicas: dict[str, int]
     queued: int
     running: int
+    slots: int
+    demand: float
     failovers: int
     evictions: int
     replicas_needed: float
 
 
 class Reading(msgspec.Struct):
-    tally: Tally
+    outcomes: dict[str, int]
+    refusals: dict[str, int]
+    http_errors: dict[str, int]
+    histograms: list[Histogram]
     stages: dict[str, StageReading]
 
 
 def take_reading(tally: Tally, pools: Iterable[StagePool], now: float) -> Reading:
-    stages = {}
-    for pool in pools:
-        statuses = Counter(member.status for member in pool.members.values())
-        stages[pool.stage.name] = StageReading(
-            {status: statuses[status] for status in get_args(Status)},
-            len(pool.queue),
-            sum(len(member.runs) for member in pool.members.values()),
-            pool.failovers,
-            pool.evictions,
-            pool.demand.need(now).with_token(_LONGEST_SCRAPE_S),
-        )
-    return Reading(tally, stages)
+    tally.catch_up()
+    stages = {pool.stage.name: read_pool(pool, now) for pool in pools}
+    histograms = list(tally.histograms.values())
+    return Reading(tally.outcomes, tally.refusals, dict(tally.http_errors), histograms, stages)
+
+
+def read_pool(pool: StagePool, now: float) -> StageReading:
+    statuses, need = Counter(member.status for member in pool.members.values()), pool.demand.need(now)
+    return StageReading(
+        {status: statuses[status] for status in get_args(Status)},
+        len(pool.queue),
+        sum(len(member.runs) for member in pool.members.values()),
+        sum(member.capacity for member in pool.up),
+        need.replicas * pool.stage.target_load,
+        pool.failovers,
+        pool.evictions,
+        need.with_token(_LONGEST_SCRAPE_S),
+    )

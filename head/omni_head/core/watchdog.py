@@ -13,17 +13,30 @@ def waiting_for(run: Run) -> str | None:
     match run.phase:
         case Phase.PENDING:
             return "input"
-        case Phase.QUEUED if run.pool.wishes.sleep or run.pool.wishes.pause:
-            return "wake_up" if run.pool.wishes.sleep else "resume_generation"
-        case Phase.QUEUED if run.pool.up and not any(payloads.has_room(run, each) for each in run.pool.up):
-            return "payload budget"
         case Phase.QUEUED:
-            return "slot" if run.pool.could_serve(run) else "replica"
+            return keeps_it_queued(run)
         case Phase.DONE:
             return None
     if run.request.behind_since is not None:
         return "client"
     return "input or output" if run.attempt and run.attempt.fed else "output"
+
+
+def keeps_it_queued(run: Run) -> str:
+    pool = run.pool
+    if pool.wishes.sleep or pool.wishes.pause:
+        return "wake_up" if pool.wishes.sleep else "resume_generation"
+    if pool.over_budget and pool.up and not any(payloads.has_room(run, each) for each in pool.up):
+        return "payload budget"
+    if not pool.could_serve(run):
+        return "replica"
+    return "safe replica" if run.strikes and pool.has_free_slot else "slot"
+
+
+def note_wait(run: Run) -> None:
+    leg = run.legs[-1]
+    if (reason := keeps_it_queued(run)) not in leg.waited_for:
+        leg.waited_for += (reason,)
 
 
 def deadline_error(request: Request) -> TimedOut:

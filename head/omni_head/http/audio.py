@@ -7,7 +7,7 @@ from aiohttp import web
 
 from omni_head.http import codecs, transcripts
 from omni_head.http.bodies import Parser, SpeechBody, TranscriptionBody, voice_name
-from omni_head.http.envelope import media_usage
+from omni_head.http.envelope import media_usage, metrics, then_metrics
 from omni_head.http.exchange import Exchange, json_event
 from omni_head.planning import params_for
 from omni_head.reply import Reply
@@ -22,12 +22,15 @@ async def speech(exchange: Exchange) -> web.StreamResponse:
     body = _SPEECH.from_json(await exchange.read())
     exchange.check_model(body.model)
     route, format = exchange.planner.speech_route(), body.response_format
+    if body.return_metrics and body.stream_format != "sse":
+        raise InvalidRequest('return_metrics needs "stream_format": "sse"', param="return_metrics")
     asked = SamplingParams(voice=voice_name(body.voice), speed=None if body.speed == 1 else body.speed)
     job = exchange.job(body, Prompt(body.input), route, params_for(route, "audio", asked), stream=True)
     with exchange.head.submit(job) as reply:
         pieces = _encoded(reply, codecs.AudioWriter(format))
         if body.stream_format == "sse":
-            return await exchange.send_events(reply, _speech_events(reply, pieces))
+            events = then_metrics(_speech_events(reply, pieces), body, reply.requests)
+            return await exchange.send_events(reply, events)
         return await exchange.send_stream(reply, pieces, _CONTENT_TYPES.get(format, f"audio/{format}"))
 
 
@@ -55,6 +58,10 @@ async def transcription(exchange: Exchange) -> web.StreamResponse:
         raise InvalidRequest(f"file: one uploaded audio file is required, not {len(files)}", param="file")
     if body.stream and is_timed:
         raise InvalidRequest(f"stream: {body.response_format} cannot be streamed", param="stream")
+    if body.return_metrics and not (body.stream or body.response_format.endswith("json")):
+        raise InvalidRequest(
+            f"return_metrics: {body.response_format} has no room for them", param="return_metrics"
+        )
     audio = await codecs.decode(files.pop(), route[0].stage.input_sample_rate, "file")
     params = SamplingParams(
         language=body.language or None,
@@ -65,9 +72,11 @@ async def transcription(exchange: Exchange) -> web.StreamResponse:
     job = exchange.job(body, Prompt(audio=audio), route, params_for(route, "text", params), body.stream)
     with exchange.head.submit(job) as reply:
         if body.stream:
-            return await exchange.send_events(reply, _transcript_events(reply))
+            events = then_metrics(_transcript_events(reply), body, reply.requests)
+            return await exchange.send_events(reply, events)
         heard = (await reply.whole())[0]["text"]
-    return transcripts.response(heard, audio.seconds, params.language, body.response_format)
+        measured = metrics(body, reply.requests)
+    return transcripts.response(heard, audio.seconds, params.language, body.response_format, measured)
 
 
 async def _transcript_events(reply: Reply) -> AsyncGenerator[bytes, None]:

@@ -23,6 +23,7 @@ class Body(Strict, kw_only=True):
     model: str
     priority: Annotated[int, Meta(ge=-(2**31), le=2**31)] = 0
     timeout_s: Seconds | None = None
+    return_metrics: bool = False
 
     inert: ClassVar[dict[str, tuple[Any, ...] | None]] = {}
     """OpenAI's other fields, each with the values besides null that leave the answer as it is."""

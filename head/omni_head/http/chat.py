@@ -32,16 +32,16 @@ async def chat(exchange: Exchange) -> web.StreamResponse:
     voices = [_Speech(exchange, body) for _ in jobs] if "audio" in wanted else []
     with exchange.head.submit(*jobs, as_companions=True) as reply:
         if body.stream:
-            envelope = Envelope(exchange, "chatcmpl", "chat.completion.chunk", body.model, body.n)
+            envelope = Envelope(exchange, "chatcmpl", "chat.completion.chunk", body)
             stream = _Stream(reply, envelope)
-            events = stream.events(voices, body.wants_usage)
+            events = stream.events(voices)
             return await exchange.send_events(reply, events, None if voices else stream.render_text)
         outputs = await reply.whole()
         answers = [_whole(output.get("text")) for output in outputs]
         for answer, output, voice in zip(answers, outputs, voices, strict=False):
             spoken = output["audio"]
             answer["message"]["audio"] = await voice.piece(spoken.audio, spoken.text, last=True)
-        envelope = Envelope(exchange, "chatcmpl", "chat.completion", body.model, body.n)
+        envelope = Envelope(exchange, "chatcmpl", "chat.completion", body)
         return json_response(envelope.whole(answers, reply.requests))
 
 
@@ -71,7 +71,7 @@ class _Stream:
         indices = range(len(reply.requests))
         self._texts = [TextEvents(envelope.event(index, {"delta": {"content": ""}})) for index in indices]
 
-    async def events(self, voices: list[_Speech], with_usage: bool) -> AsyncGenerator[bytes, None]:
+    async def events(self, voices: list[_Speech]) -> AsyncGenerator[bytes, None]:
         reply, envelope = self._reply, self._envelope
         role = {"delta": {"role": "assistant", "content": ""}}
         opening = b"".join([envelope.event(index, role) for index in range(len(reply.requests))])
@@ -86,7 +86,7 @@ class _Stream:
                 opening = b""
         for index, voice in enumerate(voices):
             opening += envelope.event(index, {"delta": {"audio": await voice.piece(None, "", last=True)}})
-        yield opening + envelope.last_events({"delta": {}}, reply.requests, with_usage)
+        yield opening + envelope.last_events({"delta": {}}, reply.requests)
 
     def render_text(self, run: Run, chunks: list[Chunk]) -> bytes:
         index = run.request.job.index

@@ -27,11 +27,11 @@ async def complete(exchange: Exchange) -> web.StreamResponse:
     for prompt in prompts:
         jobs += choices(exchange.job(body, prompt, route, params, bool(body.stream), len(jobs)), body.n)
     check_copies(jobs)
-    envelope = Envelope(exchange, "cmpl", "text_completion", body.model, body.n)
+    envelope = Envelope(exchange, "cmpl", "text_completion", body)
     with exchange.head.submit(*jobs, as_companions=len(prompts) == 1) as reply:
         if body.stream:
             stream = _Stream(reply, envelope)
-            return await exchange.send_events(reply, stream.events(body.wants_usage), stream.render)
+            return await exchange.send_events(reply, stream.events(), stream.render)
         answers = [_choice(output["text"], 0) for output in await reply.whole()]
         return json_response(envelope.whole(answers, reply.requests))
 
@@ -42,11 +42,11 @@ class _Stream:
         self._texts = [TextEvents(envelope.event(i, {"text": ""})) for i in range(len(reply.requests))]
         self._offsets = [0] * len(self._texts)
 
-    async def events(self, with_usage: bool) -> AsyncGenerator[bytes, None]:
+    async def events(self) -> AsyncGenerator[bytes, None]:
         async for deliveries in self._reply:
             for run, chunks in deliveries:
                 yield self.render(run, chunks)
-        yield self._envelope.last_events({"text": ""}, self._reply.requests, with_usage)
+        yield self._envelope.last_events({"text": ""}, self._reply.requests)
 
     def render(self, run: Run, chunks: list[Chunk]) -> bytes:
         index = run.request.job.index

@@ -5,7 +5,7 @@ import struct
 from aiohttp import web
 
 from omni_head.http.bodies import EmbeddingBody, Parser, read_prompts
-from omni_head.http.envelope import usage
+from omni_head.http.envelope import metrics, usage
 from omni_head.http.exchange import Exchange, json_response
 from omni_head.planning import params_for
 from omni_pipeline import InvalidRequest, SamplingParams
@@ -23,13 +23,13 @@ async def embed(exchange: Exchange) -> web.Response:
     params = params_for(route, "embedding", SamplingParams(dimensions=body.dimensions))
     with exchange.head.submit(*(exchange.job(body, prompt, route, params) for prompt in prompts)) as reply:
         vectors = [output["embedding"].embedding for output in await reply.whole()]
-        tokens = usage(reply.requests)["prompt_tokens"]
+        tokens, measured = usage(reply.requests)["prompt_tokens"], metrics(body, reply.requests)
     data = [
         {"object": "embedding", "index": index, "embedding": _written(vector, body.encoding_format)}
         for index, vector in enumerate(vectors)
     ]
     counts = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return json_response({"object": "list", "model": body.model, "data": data, "usage": counts})
+    return json_response({"object": "list", "model": body.model, "data": data, "usage": counts, **measured})
 
 
 def _written(vector: tuple[float, ...], format: str) -> tuple[float, ...] | bytes:

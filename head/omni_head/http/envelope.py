@@ -1,13 +1,18 @@
 """The fields around a chat's or a completion's choices."""
 
+import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
 from typing import Any
 
 import msgspec
 
+from omni_head.core.metrics import measure_stages
 from omni_head.core.request import Request
-from omni_head.http.exchange import Exchange, event
+from omni_head.http.bodies import Body, TextBody
+from omni_head.http.exchange import Exchange, event, json_event
+from omni_head.reports import rounded
 from omni_pipeline import Chunk
 
 Json = dict[str, Any]
@@ -15,29 +20,30 @@ _encode = msgspec.json.encode
 
 
 class Envelope:
-    def __init__(self, exchange: Exchange, id_prefix: str, kind: str, model: str, n: int) -> None:
-        """`n` is the number of choices for each prompt."""
-        self._n = n
+    def __init__(self, exchange: Exchange, id_prefix: str, kind: str, body: TextBody) -> None:
+        self._body = body
         self._fields = {
             "id": f"{id_prefix}-{exchange.unique_id}",
             "object": kind,
             "created": int(time.time()),
-            "model": model,
+            "model": body.model,
         }
 
     def whole(self, choices: list[Json], requests: Sequence[Request]) -> Json:
         for index, choice in enumerate(choices):
             choice["index"], choice["finish_reason"] = index, requests[index].finish_reason
-        return {**self._fields, "choices": choices, "usage": usage(requests, self._n)}
+        used = usage(requests, self._body.n)
+        return {**self._fields, "choices": choices, "usage": used, **metrics(self._body, requests)}
 
     def event(self, index: int, choice: Json, finish_reason: str | None = None) -> bytes:
         choice = {"index": index, "logprobs": None, "finish_reason": finish_reason} | choice
         return event(_encode({**self._fields, "choices": [choice]}))
 
-    def last_events(self, choice: Json, requests: Sequence[Request], with_usage: bool) -> bytes:
+    def last_events(self, choice: Json, requests: Sequence[Request]) -> bytes:
         events = [self.event(index, choice, request.finish_reason) for index, request in enumerate(requests)]
-        if with_usage:
-            events.append(event(_encode({**self._fields, "choices": [], "usage": usage(requests, self._n)})))
+        used = {"usage": usage(requests, self._body.n)} if self._body.wants_usage else {}
+        if extras := used | metrics(self._body, requests):
+            events.append(event(_encode({**self._fields, "choices": [], **extras})))
         return b"".join(events) + event(b"[DONE]")
 
 
@@ -53,6 +59,25 @@ class TextEvents:
             return self._before + _encode(text) + self._after
         texts = [_encode(chunk.text) for chunk in chunks if chunk.text]
         return b"".join((self._before, self._between.join(texts), self._after)) if texts else b""
+
+
+def metrics(body: Body, requests: Sequence[Request]) -> Json:
+    """The field, if it was asked for."""
+    if not body.return_metrics:
+        return {}
+    now = asyncio.get_running_loop().time()
+    return {"metrics": rounded(msgspec.to_builtins([measure_stages(each, now) for each in requests]))}
+
+
+async def then_metrics(
+    events: AsyncGenerator[bytes, None], body: Body, requests: Sequence[Request]
+) -> AsyncGenerator[bytes, None]:
+    """For a stream whose events each have a type."""
+    async with aclosing(events):
+        async for each in events:
+            yield each
+    if body.return_metrics:
+        yield json_event({"type": "metrics", **metrics(body, requests)})
 
 
 def usage(requests: Sequence[Request], n: int = 1) -> Json:

@@ -7,6 +7,7 @@ from aiohttp import web
 
 from omni_head.http.doors import Forbidden, Unauthorized
 from omni_pipeline import errors
+from omni_pipeline.logs import about
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ _STATUS = {
 }
 
 
-def describe(error: Exception) -> tuple[int, bytes]:
+def describe(error: Exception, request_id: str) -> tuple[int, bytes]:
     """The status and the JSON body."""
     if isinstance(error, errors.OmniError):
         status, message, code, param = _STATUS.get(type(error), 500), str(error), error.code, error.param
@@ -34,7 +35,7 @@ def describe(error: Exception) -> tuple[int, bytes]:
     elif isinstance(error, web.RequestPayloadError | ConnectionError):
         status, message, code, param = 400, f"the body cannot be read: {error}", "invalid_request", None
     else:
-        log.error("a request could not be handled", exc_info=error)
+        log.error("request %s could not be handled", request_id, exc_info=error, extra=about(request_id))
         status, message, code, param = 500, "internal error; see the head's log", "internal_error", None
     kind = (
         "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
@@ -45,8 +46,8 @@ def describe(error: Exception) -> tuple[int, bytes]:
     )
 
 
-def error_response(error: Exception) -> web.Response:
-    status, body = describe(error)
+def error_response(error: Exception, request_id: str) -> web.Response:
+    status, body = describe(error, request_id)
     response = web.Response(status=status, body=body, content_type="application/json")
     if status in (429, 503):
         response.headers["Retry-After"] = "1"

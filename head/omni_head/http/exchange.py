@@ -25,6 +25,7 @@ from omni_head.planning import Planner, StageParams
 from omni_head.reply import Reply
 from omni_pipeline import Chunk, InvalidRequest, Prompt
 from omni_pipeline.errors import NotFound, unknown
+from omni_pipeline.logs import about
 from omni_pipeline.route import Route
 from omni_pipeline.sampling import MAX_DEPTH
 
@@ -126,7 +127,11 @@ class Exchange:
         self, reply: Reply, events: AsyncGenerator[bytes, None], render: Render | None = None
     ) -> web.StreamResponse:
         return await self.send_stream(
-            reply, events, "text/event-stream", lambda error: event(describe(error)[1]), render
+            reply,
+            events,
+            "text/event-stream",
+            lambda error: event(describe(error, self.request_id)[1]),
+            render,
         )
 
     async def send_stream(
@@ -167,7 +172,11 @@ class Exchange:
                     await response.write_eof(unsent)
             except Exception as error:
                 if not isinstance(error, ConnectionError):
-                    log.warning("request %s was cut off: %r", self.request_id, error)
+                    kind, extra = (
+                        type(error).__name__,
+                        about(self.request_id),
+                    )  # Its words may quote the prompt.
+                    log.warning("request %s was cut off by %s", self.request_id, kind, extra=extra)
                 if self.http.transport:
                     self.http.transport.abort()
         return response

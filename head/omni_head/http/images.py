@@ -9,7 +9,7 @@ from aiohttp import web
 
 from omni_head.http import codecs
 from omni_head.http.bodies import MAX_IMAGES, ImageBody, ImageEditBody, Parser
-from omni_head.http.envelope import Json, media_usage
+from omni_head.http.envelope import Json, media_usage, metrics, then_metrics
 from omni_head.http.exchange import Exchange, json_event, json_response
 from omni_head.planning import check_copies, choices, params_for
 from omni_head.reply import Reply
@@ -68,8 +68,10 @@ async def _answer(exchange: Exchange, body: ImageBody, prompt: Prompt, kind: str
     check_copies(jobs := choices(job, body.n))
     with exchange.head.submit(*jobs) as reply:
         if body.stream:
-            return await exchange.send_events(reply, _events(reply, kind, body))
+            events = then_metrics(_events(reply, kind, body), body, reply.requests)
+            return await exchange.send_events(reply, events)
         images = [image for output in await reply.whole() for image in output["image"].images]
+        measured = metrics(body, reply.requests)
     files = [await codecs.image_as(image, body.output_format, body.output_compression) for image in images]
     return json_response(
         {
@@ -77,6 +79,7 @@ async def _answer(exchange: Exchange, body: ImageBody, prompt: Prompt, kind: str
             "data": [{"b64_json": data} for data, _ in files],
             "size": files[0][1] if files else None,
             **_looks(body),
+            **measured,
         }
     )
 

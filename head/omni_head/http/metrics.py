@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate
 
 import msgspec
 from aiohttp import web
@@ -10,16 +9,27 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.utils import floatToGoString
 
-from omni_head.core.tally import BOUNDS_S, Reading
+from omni_head.core import measures
+from omni_head.core.tally import Reading
 from omni_head.http.exchange import Exchange
 
-_BOUNDS = [*map(floatToGoString, BOUNDS_S), "+Inf"]
+_OF_A_HEAD = (
+    ("requests", "outcomes", "outcome", "Admitted requests, by how they ended."),
+    ("refusals", "refusals", "reason", "Requests that were not admitted, by the limit that they met."),
+    ("http_errors", "http_errors", "status", "Responses with the status of an error."),
+)
 _OF_A_STAGE = (
     (GaugeMetricFamily, "queued", "Requests that wait for a slot or a replica."),
     (GaugeMetricFamily, "running", "Requests on a replica."),
+    (GaugeMetricFamily, "slots", "How many requests the replicas that are up can run. Heads share them."),
     (GaugeMetricFamily, "replicas_needed", "For this head's requests. Sum it over heads, and round up."),
     (CounterMetricFamily, "failovers", "Requests moved off a replica that was lost or had stalled."),
     (CounterMetricFamily, "evictions", "Replicas that went down other than by draining."),
+)
+_HISTOGRAMS = (
+    (measures.OF_A_REQUEST, ()),
+    *((measure, ("stage",)) for measure in measures.OF_A_STAGE),
+    *((measure, ("stage", "source", "transport")) for measure in measures.OF_A_HANDOFF),
 )
 
 
@@ -41,19 +51,17 @@ class _Heads:
         for index in range(self.count):
             answered.add_metric([str(index)], index in self.readings)
         yield answered
-        yield from self._requests()
+        yield from self._counts()
         yield from self._stages()
+        yield from self._histograms()
 
-    def _requests(self) -> Iterator[Metric]:
-        ended = CounterMetricFamily("omnifleet_requests", "By how they ended.", labels=["head", "outcome"])
-        times = HistogramMetricFamily("omnifleet_request_seconds", "From admission on.", labels=["head"])
-        for index, reading in self.readings.items():
-            tally = reading.tally
-            for outcome, count in tally.outcomes.items():
-                ended.add_metric([str(index), outcome], count)
-            buckets = list(zip(_BOUNDS, accumulate(tally.within), strict=True))
-            times.add_metric([str(index)], buckets, tally.seconds)
-        yield from (ended, times)
+    def _counts(self) -> Iterator[Metric]:
+        for name, field, label, meaning in _OF_A_HEAD:
+            family = CounterMetricFamily(f"omnifleet_{name}", meaning, labels=["head", label])
+            for index, reading in self.readings.items():
+                for value, count in getattr(reading, field).items():
+                    family.add_metric([str(index), value], count)
+            yield family
 
     def _stages(self) -> Iterator[Metric]:
         stages = [
@@ -73,3 +81,15 @@ class _Heads:
             for labels, stage in stages:
                 family.add_metric(labels, getattr(stage, field))
             yield family
+
+    def _histograms(self) -> Iterator[Metric]:
+        families, bounds = {}, {}
+        for measure, names in _HISTOGRAMS:
+            name, meaning = measure.metric, f"The distribution of {measure.field} ({measure.label})."
+            families[name] = HistogramMetricFamily(f"omnifleet_{name}", meaning, labels=["head", *names])
+            bounds[name] = [*map(floatToGoString, measure.bounds), "+Inf"]
+        for index, reading in self.readings.items():
+            for each in reading.histograms:
+                buckets = list(zip(bounds[each.metric], [*each.within, each.count], strict=True))
+                families[each.metric].add_metric([str(index), *dict(each.labels).values()], buckets, each.sum)
+        yield from families.values()

@@ -45,7 +45,9 @@ ROUTES: dict[str, tuple[str, Handler]] = {
     "/ready": ("GET", admin.ready),
     "/metrics": ("GET", metrics.metrics),
     "/admin/replicas": ("GET", admin.replicas),
+    "/admin/fleet": ("GET", admin.fleet),
     "/admin/requests": ("GET", admin.requests),
+    "/admin/stories": ("GET", admin.stories),
     "/admin/replicas/([^/]+)/drain": ("POST", admin.drain),
     "/admin/stages/([^/]+)/scale": ("POST", admin.scale),
     "/admin/is_paused": ("GET", control.is_paused),
@@ -100,7 +102,8 @@ async def _answer(
             http.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         response = await handler(exchange, *captured)
     except Exception as error:
-        response = error_response(error)
+        response = error_response(error, exchange.request_id)
+        planner.head.recorder.tally.http_errors[str(response.status)] += 1
     if not response.prepared:
         response.headers["x-request-id"] = exchange.request_id
         if planner.head.is_draining:

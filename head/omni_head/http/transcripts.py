@@ -13,7 +13,7 @@ from omni_pipeline import Chunk, Segment
 TIMED = ("verbose_json", "srt", "vtt")
 
 
-def response(heard: Chunk, seconds: float, language: str | None, format: str) -> web.Response:
+def response(heard: Chunk, seconds: float, language: str | None, format: str, extras: Json) -> web.Response:
     """Text from a stage that gives no times is one segment, as long as the audio."""
     segments = heard.segments or ([Segment(0, round(seconds, 3), heard.text)] if heard.text.strip() else [])
     if format == "text":
@@ -30,7 +30,7 @@ def response(heard: Chunk, seconds: float, language: str | None, format: str) ->
             "duration": round(seconds, 3),
             "segments": [_described(number, segment) for number, segment in enumerate(segments)],
         }
-    return json_response(content)
+    return json_response(content | extras)
 
 
 def _described(number: int, segment: Segment) -> Json:

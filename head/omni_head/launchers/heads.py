@@ -14,7 +14,9 @@ import msgspec
 
 from omni_head.http.doors import Doors
 from omni_head.launchers.process import describe_ending, isolated_python
+from omni_head.telemetry.recorder import Telemetry
 from omni_pipeline.errors import PipelineError
+from omni_pipeline.logs import Logs
 from omni_pipeline.security.credentials import Credentials
 from omni_pipeline.spec import Pipeline
 from omni_wire.launch import encode_opening
@@ -36,7 +38,8 @@ class Brief(msgspec.Struct, frozen=True):
     port: int
     doors: Doors
     drain_grace_s: float
-    log_level: str
+    logs: Logs
+    telemetry: Telemetry
     folder: str
     count: int
     index: int = 0

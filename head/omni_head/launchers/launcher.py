@@ -14,6 +14,7 @@ from omni_head.core.member import Member
 from omni_head.head import Head
 from omni_head.launchers.backend import Backend, Child
 from omni_pipeline.errors import PipelineError
+from omni_pipeline.logs import Logs
 from omni_pipeline.spec import StageSpec
 from omni_wire.launch import Assignment, new_replica_id
 
@@ -38,12 +39,12 @@ class _Seat:
 
 
 class Launcher:
-    def __init__(self, head: Head, backend: Backend, init_timeout: float, log_level: str) -> None:
+    def __init__(self, head: Head, backend: Backend, init_timeout: float, logs: Logs) -> None:
         self.has_started = False
         self._head, self._backend = head, backend
         self._pools = head.scheduler.pools
         self._init_timeout = init_timeout
-        self._log_level = log_level
+        self._logs = logs
         self._seats = [_Seat(s, index) for s in head.pipeline.stages for index in range(s.num_replicas)]
         self._leaving: set[_Seat] = set()
         self._unchecked = set(self._seats)
@@ -126,7 +127,7 @@ class Launcher:
             seat.replica_id,
             coordinators.addresses,
             coordinators.credentials,
-            self._log_level,
+            self._logs,
         )
         pool.is_launched, pool.asked_for = True, pool.asked_for + 1
         try:

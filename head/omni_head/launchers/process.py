@@ -81,8 +81,7 @@ class ReplicaProcess:
                 [
                     *(*isolated_python(), "omni_replica", assignment.pipeline.origin.source),
                     *("--stage", assignment.stage, "--coordinator", ",".join(assignment.coordinators)),
-                    *("--host", host, "--log-level", assignment.log_level),
-                    *("--launcher-fd", str(theirs.fileno())),
+                    *("--host", host, "--launcher-fd", str(theirs.fileno())),
                 ],
                 env=environment,
                 stdin=subprocess.PIPE,

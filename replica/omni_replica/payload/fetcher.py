@@ -3,7 +3,8 @@
 import logging
 import socket
 import ssl
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +14,7 @@ from omni_replica.payload.channel import Ask, Channel, Parcel, Refusal
 from omni_replica.payload.spares import Spares
 from omni_replica.payload.tensors import on_device
 from omni_replica.payload.transports import Unusable, load_transport
+from omni_wire.messages import Handoff
 
 log = logging.getLogger(__name__)
 
@@ -48,21 +50,23 @@ class Fetcher:
         self._lines = Spares(_Line.hang_up, _IDLE_S, _MAX_IDLE_CONNECTIONS)
         self._announced: set[tuple[str, str]] = set()
 
-    def fetch(self, parcel: Parcel, source: str) -> Any:
+    def fetch(self, parcel: Parcel, source: str, on_fetched: Callable[[Handoff], None]) -> Any:
         """Its bytes. Blocks. Raises Unreachable, or StageFailed if a named transport cannot work."""
-        producer = parcel.address, parcel.local_name
+        producer, began = (parcel.address, parcel.local_name), time.monotonic()
         line = self._lines.take(producer) or _Line()
         try:
-            content = self._by_any_transport(parcel, source, line)
+            transport, content = self._by_any_transport(parcel, source, line)
         except BaseException as error:
             line.hang_up()
             if isinstance(error, OSError):
                 raise Unreachable(parcel, error) from None
             raise
         self._lines.put(producer, line)
-        return on_device(content, parcel.device)
+        content = on_device(content, parcel.device)
+        on_fetched(Handoff(source, transport, parcel.size, time.monotonic() - began))
+        return content
 
-    def _by_any_transport(self, parcel: Parcel, source: str, line: _Line) -> Any:
+    def _by_any_transport(self, parcel: Parcel, source: str, line: _Line) -> tuple[str, Any]:
         names = [name for name in BUILTIN_TRANSPORTS if name != "cuda-ipc" or parcel.device == "cuda"]
         for name in [self._named[source]] if source in self._named else names:
             if (name, parcel.device) in line.unusable:
@@ -79,7 +83,7 @@ class Fetcher:
             if (source, name) not in self._announced:
                 self._announced.add((source, name))
                 log.info('payloads from "%s" come by %s', source, name)
-            return content
+            return name, content
         raise ConnectionError("no transport works")
 
     def _by(self, name: str, parcel: Parcel, line: _Line) -> Any:

@@ -1,6 +1,7 @@
 """Chunks as they cross the wire: each item is packed on its own, so that the head never opens one."""
 
 import asyncio
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -13,7 +14,7 @@ from omni_replica.payload.fetcher import Fetcher
 from omni_replica.payload.shelf import Held, Shelf
 from omni_replica.payload.tensors import build
 from omni_wire.items import Layout, pack_item, unpack_item
-from omni_wire.messages import CHUNK_OVERHEAD
+from omni_wire.messages import CHUNK_OVERHEAD, Handoff
 
 _ALIGNMENT = 256
 _decode_chunk = msgspec.msgpack.Decoder(Chunk).decode
@@ -101,7 +102,9 @@ def unpack(chunk: Chunk) -> Chunk:
     return replace(chunk, items=tuple(unpack_item(item, build) for item in chunk.items))
 
 
-async def fetch_items(chunk: Chunk, fetcher: Fetcher, source: str) -> Chunk:
+async def fetch_items(
+    chunk: Chunk, fetcher: Fetcher, source: str, on_fetched: Callable[[Handoff], None]
+) -> Chunk:
     """Raises Unreachable."""
     if all(isinstance(item, bytes) for item in chunk.items):
         return unpack(chunk)
@@ -109,7 +112,7 @@ async def fetch_items(chunk: Chunk, fetcher: Fetcher, source: str) -> Chunk:
     def fetched(item: Any) -> Any:
         if isinstance(item, bytes):
             return unpack_item(item, build)
-        parts = [fetcher.fetch(parcel, source) for parcel in _decode_parcels(item[1])]
+        parts = [fetcher.fetch(parcel, source, on_fetched) for parcel in _decode_parcels(item[1])]
         return unpack_item(item[0], lambda layout, at: build(layout, parts[at[0]][at[1] : at[2]]))
 
     loop = asyncio.get_running_loop()

@@ -8,6 +8,7 @@ from contextlib import aclosing
 from typing import Any
 
 from omni_pipeline import InvalidRequest, Progress
+from omni_pipeline.logs import about
 from omni_replica import Request
 from omni_replica.engines.diffusers.families import Embeddings, Family
 from omni_replica.engines.diffusers.order import Order, call_parameters
@@ -125,7 +126,13 @@ class Stepper:
         """Yields each Progress, and last the latents."""
         sample = await self._device.run(self._begin, order, encoded, request.checkpoint)
         if sample.position:
-            log.info("request %s: resuming at step %d of %d", request.id, sample.steps_done, sample.steps)
+            log.info(
+                "request %s: resuming at step %d of %d",
+                request.id,
+                sample.steps_done,
+                sample.steps,
+                extra=about(request.id),
+            )
         ticket = Ticket(sample, request.priority)
         group = sample.size, tuple(each.shape for each in sample.rows[0])
         async with aclosing(self._line.follow(ticket, group)) as steps:

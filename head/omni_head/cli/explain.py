@@ -1,0 +1,96 @@
+"""omni-head explain"""
+
+import json
+import time
+from collections.abc import Iterator
+from urllib.parse import quote
+
+import click
+import msgspec
+
+from omni_head.cli.remote import Remote, remote_options
+from omni_head.core.measures import written
+from omni_head.core.request import Leg
+from omni_head.core.story import LIVE, Chapter, Story
+from omni_head.table import table
+from omni_head.telemetry.lines import describe
+
+_SHOWN = 8
+_WAITS = {
+    "slot": "a free slot",
+    "replica": "a replica to come up",
+    "safe replica": "a replica that answers, and that a rerun may share",
+    "payload budget": "later stages to free its payloads",
+    "wake_up": "the stage to be woken",
+    "resume_generation": "the stage to be resumed",
+    "input": "an earlier stage",
+    "input or output": "an earlier stage, or its own output",
+    "output": "its output",
+    "client": "the client to read",
+}
+_ENDINGS = {
+    "done": "finished on {}",
+    "failed": "failed on {}",
+    "lost": "lost {}",
+    "stalled": "stalled on {}",
+    "handed over": "was handed back by {}",
+    "held": "was taken off {}",
+    "parked": "gave up its slot on {}",
+    "redone": "left {}, and had to run again",
+    "stopped": "was stopped on {}, since the request had ended",
+}
+
+
+@click.command()
+@click.argument("request_id")
+@click.option("--json", "as_json", is_flag=True, help="As JSON.")
+@remote_options
+def explain(request_id: str, as_json: bool, head: Remote) -> None:
+    """Tell where a live or recent request ran, and why.
+
+    REQUEST_ID is the x-request-id of its response.
+    """
+    if not request_id:
+        raise click.BadParameter("it is empty", param_hint="REQUEST_ID")
+    rows = head.ask("GET", f"/admin/stories?id={quote(request_id, safe='')}")["stories"]
+    if as_json:
+        click.echo(json.dumps(rows, indent=2))
+        return
+    stories = msgspec.convert(rows[:_SHOWN], list[Story])
+    click.echo("\n\n".join(_told(story, len(rows) > 1) for story in stories))
+    if len(rows) > _SHOWN:
+        click.echo(f"\nThese are the latest {_SHOWN} with that id. --json has more.")
+
+
+def _told(story: Story, is_one_of_several: bool) -> str:
+    choice = f" (choice {story.index})" if is_one_of_several else ""
+    state = "has run for" if story.outcome == LIVE else f"ended {story.outcome} after"
+    admitted = time.strftime("%H:%M:%S", time.localtime(story.admitted_at))
+    lines = [f"{story.id}{choice} came at {admitted} and {state} {written(story.seconds, 'seconds')}."]
+    if story.error:
+        lines.append(story.error)
+    events = [(at, each.stage, text) for each in story.stages for at, text in _events(each, story.seconds)]
+    rows = [(f"{at:.3f} s", *rest) for at, *rest in sorted(events, key=lambda event: event[0])]
+    lines += ["", table(("AT", "STAGE", "WHAT"), rows), ""]
+    lines += [f"{each.stage}: {describe(each.metrics)}" for each in story.stages if each.legs]
+    return "".join(each if each.isprintable() or each == "\n" else "?" for each in "\n".join(lines))
+
+
+def _events(chapter: Chapter, now: float) -> Iterator[tuple[float, str]]:
+    for leg in chapter.legs:
+        yield from _events_of(leg, now)
+    if chapter.waiting_for:
+        yield now, f"now waits for {_WAITS.get(chapter.waiting_for, chapter.waiting_for)}"
+    elif not chapter.legs:
+        yield now, "was never reached"
+
+
+def _events_of(leg: Leg, now: float) -> Iterator[tuple[float, str]]:
+    until = next(at for at in (leg.started_at, leg.ended_at, now) if at is not None)
+    if until > leg.queued_at:
+        reasons = ", then for ".join(_WAITS.get(reason, reason) for reason in leg.waited_for)
+        yield leg.queued_at, f"waited {written(until - leg.queued_at, 'seconds')} for {reasons}"
+    if leg.started_at is not None:
+        yield leg.started_at, f"started on {leg.replica}" + f" (attempt {leg.attempt})" * (leg.attempt > 1)
+        if leg.ending and leg.ended_at is not None:
+            yield leg.ended_at, _ENDINGS[leg.ending].format(leg.replica) + (leg.cause and f": {leg.cause}")

@@ -1,0 +1,61 @@
+"""What has happened to a request: where it ran, what it waited for, and why it moved."""
+
+import msgspec
+
+from omni_head.core.metrics import StageMetrics, measure
+from omni_head.core.request import Leg, Request
+from omni_head.core.watchdog import waiting_for
+from omni_pipeline.errors import InvalidRequest, StageFailed
+
+LIVE = "live"
+
+
+class Chapter(msgspec.Struct, frozen=True, gc=False):
+    stage: str
+    waiting_for: str | None
+    metrics: StageMetrics
+    legs: list[Leg]
+
+
+class Story(msgspec.Struct, frozen=True, gc=False):
+    """It holds none of the prompt or the output. Its times are on the head's clock."""
+
+    id: str
+    index: int
+    outcome: str
+    """"live", "ok", or the code of its error."""
+    error: str | None
+    admitted_at: float
+    seconds: float
+    stages: list[Chapter]
+
+    @property
+    def has_moved(self) -> bool:
+        for chapter in self.stages:  # noqa: SIM110 (a generator takes several times as long)
+            if len(chapter.legs) > 1:
+                return True
+        return False
+
+    @property
+    def error_to_publish(self) -> str | None:
+        """For logs and traces. A stage's own words may quote the prompt."""
+        return self.outcome if self.outcome in (InvalidRequest.code, StageFailed.code) else self.error
+
+
+def cause_to_publish(leg: Leg) -> str:
+    return "" if leg.ending == "failed" else leg.cause
+
+
+def story_of(request: Request, now: float) -> Story:
+    chapters = []
+    for run in request.runs.values():
+        if not request.has_ended:
+            chapters.append(Chapter(run.name, waiting_for(run), measure(run, now), run.legs))
+            continue
+        if run.legs and run.legs[-1].ending is None:
+            run.end_leg(now, "stopped")
+        chapters.append(Chapter(run.name, None, measure(run, now), run.legs))
+    job, error = request.job, request.error
+    outcome = error.code if error else "ok" if request.has_ended else LIVE
+    began = request.admitted_at
+    return Story(job.id, job.index, outcome, str(error) if error else None, began, now - began, chapters)

@@ -1,0 +1,1 @@
+"""Where the story of each request goes: counts, recent history, logs, a summary and traces."""

@@ -1,0 +1,56 @@
+"""What the log says of a request. None of it can quote a prompt."""
+
+import logging
+
+import msgspec
+
+from omni_head.core import measures
+from omni_head.core.metrics import StageMetrics
+from omni_head.core.story import Story, cause_to_publish
+from omni_pipeline.errors import OmniError
+from omni_pipeline.logs import about
+
+requests_log = logging.getLogger("omni_head.requests")
+stats_log = logging.getLogger("omni_head.stats")
+
+
+def log_refusal(request_id: str, error: OmniError) -> None:
+    """At debug, since they come in floods, just when the head has no time to spare."""
+    if requests_log.isEnabledFor(logging.DEBUG):
+        requests_log.debug("request %s was refused: %s", request_id, error, extra=about(request_id))
+
+
+def log_trouble(story: Story) -> None:
+    if not requests_log.isEnabledFor(logging.INFO):
+        return
+    moves = [
+        f"{leg.ending} on {leg.replica}" + (f" ({cause})" if (cause := cause_to_publish(leg)) else "")
+        for chapter in story.stages
+        for leg in chapter.legs
+        if leg.replica and leg.ending not in ("done", "stopped")
+    ]
+    ending = f"{story.error_to_publish or 'ok'} after {measures.written(story.seconds, 'seconds')}"
+    extra = about(story.id, outcome=story.outcome)
+    requests_log.info("request %s: %s", story.id, "; ".join([*moves[-3:], ending]), extra=extra)
+
+
+def log_measures(story: Story) -> None:
+    stages = {chapter.stage: chapter.metrics for chapter in story.stages if chapter.legs}
+    parts = [f"{metrics.replica or name}: {describe(metrics)}" for name, metrics in stages.items()]
+    extra = about(story.id, outcome=story.outcome, metrics=msgspec.to_builtins(stages))
+    stats_log.info("request %s: %s", story.id, " | ".join([story.outcome, *parts]), extra=extra)
+
+
+def describe(metrics: StageMetrics) -> str:
+    facts = [
+        f"{measure.label} {measures.written(value, measure.unit)}"
+        for measure in measures.OF_A_STAGE
+        if (value := getattr(metrics, measure.field)) is not None
+        and not (measure.field == "attempts" and value <= 1)
+    ]
+    facts += [
+        f"{measures.written(each.bytes, 'bytes')} from {each.source} by {each.transport} "
+        f"in {measures.written(each.seconds, 'seconds')}"
+        for each in metrics.handoffs
+    ]
+    return ", ".join(facts)

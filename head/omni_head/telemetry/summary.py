@@ -1,0 +1,78 @@
+"""The table that --log-stats ends with."""
+
+import math
+import random
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from omni_head.core import measures
+from omni_head.core.measures import Measure, Unit
+from omni_head.core.story import Story
+from omni_head.table import table
+from omni_pipeline.spec import Pipeline
+
+_SAMPLE_SIZE = 10_000
+_HEADER = ("STAGE", "MEASURE", "COUNT", "MEAN", "P50", "P99", "MAX")
+
+
+@dataclass
+class _Column:
+    """Percentiles come from a uniform sample of the values. The rest is exact."""
+
+    unit: Unit
+    count: int = 0
+    total: float = 0
+    most: float = 0
+    sample: list[float] = field(default_factory=list)
+
+    def add(self, value: float) -> None:
+        self.count, self.total, self.most = self.count + 1, self.total + value, max(self.most, value)
+        if len(self.sample) < _SAMPLE_SIZE:
+            self.sample.append(value)
+        elif (place := random.randrange(self.count)) < _SAMPLE_SIZE:
+            self.sample[place] = value
+
+    def cells(self) -> list[str]:
+        ordered = sorted(self.sample)
+        percentiles = (ordered[math.ceil(share * len(ordered)) - 1] for share in (0.5, 0.99))
+        values = self.total / self.count, *percentiles, self.most
+        return [f"{self.count:,}", *(measures.written(value, self.unit) for value in values)]
+
+
+class Summary:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._outcomes: Counter[str] = Counter()
+        self._columns: dict[str, dict[str, _Column]] = {stage.name: {} for stage in pipeline.stages} | {
+            "": {}
+        }
+
+    def add(self, story: Story) -> None:
+        self._outcomes[story.outcome] += 1
+        self._note("", measures.OF_A_REQUEST, story)
+        for chapter in story.stages:
+            for measure in measures.OF_A_STAGE if chapter.legs else ():
+                self._note(chapter.stage, measure, chapter.metrics)
+            for each in chapter.metrics.handoffs:
+                for measure in measures.OF_A_HANDOFF:
+                    self._note(chapter.stage, measure, each, f"from {each.source} by {each.transport}: ")
+
+    def take(self) -> str:
+        """Empty if there was no request. The summary then starts afresh."""
+        if not (count := self._outcomes.total()):
+            return ""
+        outcomes = ", ".join(f"{number:,} {outcome}" for outcome, number in self._outcomes.most_common())
+        rows = [
+            [stage if place == 0 else "", label, *column.cells()]
+            for stage, columns in self._columns.items()
+            for place, (label, column) in enumerate(columns.items())
+        ]
+        self._outcomes, self._columns = Counter(), {stage: {} for stage in self._columns}
+        return f"{count:,} request{'s' * (count != 1)}: {outcomes}\n{table(_HEADER, rows)}"
+
+    def _note(self, stage: str, measure: Measure, row: Any, prefix: str = "") -> None:
+        if (value := getattr(row, measure.field)) is not None:
+            columns, label = self._columns[stage], prefix + measure.label
+            if label not in columns:
+                columns[label] = _Column(measure.unit)
+            columns[label].add(value)

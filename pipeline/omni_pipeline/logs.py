@@ -1,0 +1,51 @@
+"""A process's log: short lines for a person, or a JSON object to a line."""
+
+import json
+import logging
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+import msgspec
+
+Level = Literal["debug", "info", "warning", "error"]
+Format = Literal["text", "json"]
+
+
+class Logs(msgspec.Struct, frozen=True):
+    level: Level = "info"
+    format: Format = "text"
+
+    def start(self, process: str) -> None:
+        handler = logging.StreamHandler()
+        if self.format == "json":
+            handler.setFormatter(_Json(process))
+            logging.captureWarnings(True)
+        else:
+            line = "%(asctime)s %(who)s: %(message)s"
+            handler.setFormatter(logging.Formatter(line, "%H:%M:%S", defaults={"who": process}))
+        logging.basicConfig(handlers=[handler])
+        for package in ("omni_coordinator", "omni_head", "omni_replica", "omni_wire"):
+            logging.getLogger(package).setLevel(self.level.upper())
+
+
+def about(request_id: str, **facts: Any) -> dict[str, Any]:
+    """The `extra` of a line about one request. Each of these becomes a key of its JSON."""
+    return {"request_id": request_id, "facts": facts}
+
+
+class _Json(logging.Formatter):
+    def __init__(self, process: str) -> None:
+        super().__init__()
+        self._process = process
+
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "process": self._process,
+            "logger": record.name,
+            "message": super().format(record),
+        }
+        if hasattr(record, "request_id"):
+            line |= {"request_id": record.request_id, **getattr(record, "facts", {})}
+        return json.dumps(line, default=str)
