@@ -7,7 +7,7 @@ PROTOC = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Ipr
 ISOLATED = HF_HUB_OFFLINE=1 unshare --net --pid --mount-proc --kill-child \
 	sh -c 'ip link set lo up && "$$@"; exit' sh $(BIN)/python -m
 
-.PHONY: install demo test test-models test-faults test-install test-cluster test-ray test-vllm test-gpu simulate lint proto bench bench-routing bench-gpu pins
+.PHONY: install demo test test-models test-faults test-install test-cluster test-monitoring test-ray test-vllm test-gpu simulate lint proto bench bench-routing bench-gpu pins
 
 install: .venv/installed
 
@@ -39,9 +39,13 @@ test-install: install
 test-cluster: install .venv-kube/installed
 	PATH="$(abspath .venv-kube/bin):$$PATH" $(BIN)/pytest tests/kube
 
+# Needs Prometheus, and micromamba to install an OTLP receiver.
+test-monitoring: install .venv-kube/installed
+	PATH="$(abspath .venv-kube/bin):$$PATH" $(BIN)/pytest tests/monitoring
+
 .venv-kube/installed:
 	micromamba create --yes --quiet --prefix $(abspath .venv-kube) --channel conda-forge \
-		kubernetes-helm=4.2 kubernetes-server=1.34 kubernetes-client=1.34 docker-compose
+		kubernetes-helm=4.2 kubernetes-server=1.34 kubernetes-client=1.34 docker-compose otel-tui=0.7
 	@touch $@
 
 test-ray: install

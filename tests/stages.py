@@ -10,7 +10,7 @@ from pathlib import Path
 
 import PIL.Image
 
-from omni_pipeline import Audio, Chunk, EngineDead, EngineDown, Image, InvalidRequest
+from omni_pipeline import Audio, Chunk, EngineDead, EngineDown, Image, InvalidRequest, Progress
 from omni_replica import Stage
 
 
@@ -233,3 +233,16 @@ class Hears(Stage):
 
     def run(self, request):
         return f"{request.audio.seconds:.0f} seconds of {request.params.language}"
+
+
+class PaintsInSteps(Paints):
+    def run(self, request):
+        for step in range(1, 5):
+            time.sleep(0.02)
+            yield Progress(step, 4)
+        yield super().run(request)
+
+
+class QuotesThePrompt(Stage):
+    def run(self, request):
+        raise ValueError(request.text)

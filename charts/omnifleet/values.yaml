@@ -98,6 +98,12 @@ metrics:
     labels: {} # What your Prometheus selects ServiceMonitors by.
     interval: 10s
     tlsConfig: {} # To scrape heads that have head.tls.
+  alerts:
+    enabled: false # A PrometheusRule, which needs the Prometheus Operator.
+    labels: {} # What your Prometheus selects rules by.
+  dashboard:
+    enabled: false # A ConfigMap for Grafana's sidecar.
+    labels: {grafana_dashboard: "1"}
 
 networkPolicy:
   enabled: true

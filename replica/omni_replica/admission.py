@@ -187,7 +187,7 @@ class Admission:
         for peer in self.peers.values():
             for slot in list(peer.slots.values()):
                 self._abort(slot, now)
-                self._send(peer, wire.Returned(slot.attempt))
+                self._send(peer, wire.Returned(slot.attempt, has_begun=True))
         self.phase = "drained"
 
     def tick(self, now: float) -> None:

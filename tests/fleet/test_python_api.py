@@ -271,7 +271,7 @@ async def test_local_replicas_take_keywords_and_end_with_close_or_with_the_objec
     started = replica_pids() - before
     with caplog.at_level(logging.INFO, "omni_head.stats"):
         _, failed = omni.generate(["a b", "boom"], return_exceptions=True)
-    assert isinstance(failed, OmniError) and "2 tokens in, 16 out" in caplog.text
+    assert isinstance(failed, OmniError) and "tokens in 2, tokens out 16" in caplog.text
     omni.close()
     omni.close()
     assert len(started) == 2 and all(map(is_gone, started)) and omni.errored

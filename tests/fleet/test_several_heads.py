@@ -56,7 +56,8 @@ async def test_metrics_count_endings_refusals_and_a_failover(cluster):
     for stream in (*running, waiting):
         await stream.whole()
     await until(lambda: metric(head, "request_seconds_count", "head") == {"0": 4})
-    assert metric(head, "requests_total", "outcome") == {"ok": 3, "stage_failed": 1, "refused": 1}
+    assert metric(head, "requests_total", "outcome") == {"ok": 3, "stage_failed": 1}
+    assert metric(head, "refusals_total", "reason") == {"max_queue": 1}
     assert metric(head, "replicas", "status") == {"up": 1, "down": 1}
     assert metric(head, "failovers_total", "stage") == metric(head, "evictions_total", "stage") == {"only": 1}
     assert metric(head, "request_seconds_bucket", "le")["1.0"] <= 2  # Two of them took 2 s or more.

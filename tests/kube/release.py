@@ -16,7 +16,7 @@ GROUPS = {
     "networkpolicies": "apis/networking.k8s.io/v1",
     "horizontalpodautoscalers": "apis/autoscaling/v2",
     "scaledobjects": "apis/keda.sh/v1alpha1",
-    "servicemonitors": "apis/monitoring.coreos.com/v1",
+    **dict.fromkeys(("servicemonitors", "prometheusrules"), "apis/monitoring.coreos.com/v1"),
 }
 
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from random import Random
 
 from omni_head.core.fleet import Dial, Knock, Send
-from omni_head.core.request import Request
+from omni_head.core.request import MAX_LEGS, Request
 from omni_head.core.scheduler import Scheduler
+from omni_head.core.story import story_of
 from omni_pipeline.errors import Aborted, Overloaded
 from omni_pipeline.settings import SLEEP, UNSET, successor
 from omni_wire.messages import WINDOW
@@ -96,6 +97,7 @@ class Head(Process):
             assert received == caller.expected[name][: len(received)], f"a gap or a repeat: {received}"
         if caller.endings:
             self.scheduler.release(caller.request, self.clock.now)
+            check_story(caller.request, self.clock.now)
 
     def _dial(self, replica_id, replica):
         self.links[replica_id] = Connection(
@@ -117,3 +119,15 @@ class Head(Process):
             (lambda _, snapshot: self.scheduler.snapshot(*snapshot, self.clock.now), coordinator.watch),
             (lambda _: self.later(0.3, self._watch), coordinator.closed),
         ).send(self, "watch")
+
+
+def check_story(request, now):
+    """Every attempt is in it, in order, with its end and the reason for the next."""
+    for chapter in story_of(request, now).stages:
+        legs, attempts = chapter.legs, request.runs[chapter.stage].attempts
+        numbers = [leg.attempt for leg in legs if leg.replica]
+        assert len(numbers) <= attempts and bool(numbers) >= bool(request.runs[chapter.stage].log), legs
+        assert len(legs) == MAX_LEGS or numbers == list(range(1, chapter.metrics.attempts + 1)), legs
+        times = [at for leg in legs for at in (leg.queued_at, leg.started_at or leg.queued_at, leg.ended_at)]
+        assert None not in times and times == sorted(times), legs
+        assert all(leg.cause and leg.ending not in ("done", "stopped") for leg in legs[:-1]), legs

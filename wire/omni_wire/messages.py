@@ -198,6 +198,7 @@ class Returned(_Message, frozen=True, tag=15):
     """The replica will not run the attempt, or not run it further: it is full, or it is leaving."""
 
     attempt: int
+    has_begun: bool = False
 
 
 class Draining(_Message, frozen=True, tag=16):

@@ -70,7 +70,7 @@ def measure(run: Run, now: float) -> StageMetrics:
     audio_s = audio_out_s or audio_in_s
     return StageMetrics(
         replica,
-        run.attempts,
+        leg.attempts_made,
         queue_s,
         first_output_s,
         run_s,

@@ -88,6 +88,10 @@ class Leg(msgspec.Struct, gc=False):
     ending: Ending | None = None
     cause: str = ""
 
+    @property
+    def attempts_made(self) -> int:
+        return self.attempt if self.replica else self.attempt - 1
+
 
 class StreamedPrompt(msgspec.Struct, eq=False):
     """To the stages that read it, it is the output of one more stage."""
@@ -157,9 +161,29 @@ class Run(msgspec.Struct, eq=False):
     handoffs: tuple[Handoff, ...] = ()
 
     def begin_leg(self, now: float, waiting_for: str) -> None:
-        if len(self.legs) >= MAX_LEGS:
-            del self.legs[MAX_LEGS // 2]
-        self.legs.append(Leg(now, (waiting_for,), self.attempts + 1))
+        legs = self.legs
+        if not legs:
+            legs.append(Leg(now, (waiting_for,), 1))
+        elif legs[-1].ending:
+            legs.append(Leg(now, (waiting_for,), legs[-1].attempts_made + 1))
+            if len(legs) > MAX_LEGS:
+                del legs[MAX_LEGS // 2]
+
+    def start_leg(self, now: float, replica: str) -> None:
+        leg = self.legs[-1]
+        leg.replica, leg.started_at = replica, now
+        self.queued_s += now - leg.queued_at
+        if leg.attempt == 1:
+            self.started_at = now
+
+    def unstart_leg(self) -> None:
+        """The replica had no slot after all, so the wait goes on."""
+        leg = self.legs[-1]
+        assert leg.started_at is not None
+        self.queued_s -= leg.started_at - leg.queued_at
+        leg.replica = leg.started_at = None
+        if leg.attempt == 1:
+            self.started_at = None
 
     def end_leg(self, now: float, ending: Ending, cause: str = "") -> None:
         """A leg that has ended keeps its time."""

@@ -206,10 +206,9 @@ class Scheduler:
         fed = dict.fromkeys(inputs, 0)
         attempt = Attempt(next(self._numbers), member, welcome.recovery, member.weights_for(run), now, fed)
         if not run.attempts:
-            run.started_at, request.began_at = now, min(request.began_at, now)
+            request.began_at = min(request.began_at, now)
         run.phase, run.attempt, run.attempts = Phase.RUNNING, attempt, run.attempts + 1
-        leg = run.legs[-1]
-        leg.replica, leg.started_at, run.queued_s = member.id, now, run.queued_s + now - leg.queued_at
+        run.start_leg(now, member.id)
         (request.placed if request.family is None else request.family)[run.name] = member
         if run.pool.weighs_work:
             work.begin(run, attempt, now)
@@ -278,7 +277,10 @@ class Scheduler:
         elif isinstance(news, wire.Reserved):
             self._send_submit(run, run.attempt, asked_of(run), now)
         else:
-            run.end_leg(now, "handed over", "it was leaving, or full")
+            if news.has_begun:
+                run.end_leg(now, "handed over", "the replica was leaving")
+            else:
+                run.unstart_leg()
             self._rerun(run, self._detach(run), f"replica {member.id} has left", now)
 
     def _commit(self, run: Run, attempt: Attempt, output: wire.Output, now: float) -> None:

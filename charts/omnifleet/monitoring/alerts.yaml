@@ -1,0 +1,64 @@
+# A Prometheus rule file as it stands. The chart narrows the selector on `service` to its own heads.
+groups:
+  - name: omnifleet
+    rules:
+      - alert: OmnifleetNoHead
+        expr: absent(omnifleet_head_up{service=~".*"})
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No head can be scraped.
+
+      - alert: OmnifleetHeadIsSilent
+        expr: omnifleet_head_up{service=~".*"} == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Head {{ $labels.head }} does not answer the others on its port.
+
+      # As long as the default cold_start_timeout_s. A stage at zero that nobody wants is not an alert.
+      - alert: OmnifleetStageHasNoReplica
+        expr: |
+          max by (namespace, service, stage) (omnifleet_replicas{service=~".*", status="up"}) == 0
+          and sum by (namespace, service, stage) (omnifleet_replicas_needed{service=~".*"}) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: Requests need stage {{ $labels.stage }}, which has no replica up.
+
+      - alert: OmnifleetRequestsFail
+        expr: |
+          sum by (namespace, service) (
+            rate(omnifleet_requests_total{service=~".*", outcome!~"ok|aborted|invalid_request"}[5m])
+          ) / sum by (namespace, service) (rate(omnifleet_requests_total{service=~".*"}[5m])) > 0.02
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Over 2% of requests fail through no fault of their callers.
+
+      - alert: OmnifleetRefusesRequests
+        expr: |
+          sum by (namespace, service, reason) (
+            rate(omnifleet_refusals_total{service=~".*", reason!="draining"}[2m])
+          ) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Heads keep refusing requests at {{ $labels.reason }}.
+
+      # Every head counts each eviction, hence max.
+      - alert: OmnifleetReplicasKeepDying
+        expr: max by (namespace, service, stage) (increase(omnifleet_evictions_total{service=~".*"}[15m])) >= 3
+        labels: {severity: warning}
+        annotations:
+          summary: Stage {{ $labels.stage }} has lost three or more replicas in 15 minutes.
+
+      - alert: OmnifleetQueueIsSlow
+        expr: |
+          histogram_quantile(0.95, sum by (namespace, service, stage, le) (
+            rate(omnifleet_stage_queue_seconds_bucket{service=~".*"}[5m])
+          )) > 5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: One request in twenty waits over 5 s for stage {{ $labels.stage }}.

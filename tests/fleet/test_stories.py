@@ -1,0 +1,112 @@
+"""status, explain and the log tell an operator what has happened."""
+
+import json
+import os
+import re
+import signal
+
+from tests.cluster import counting, custom, synthetic, until
+
+
+async def explained(cluster, head, request_id, *flags):
+    return (await cluster.finish("omni-head", "explain", request_id, "--url", head.url, *flags)).log
+
+
+def named(request_id):
+    return {"headers": {"x-request-id": request_id}}
+
+
+async def test_explain_tells_of_a_wait_and_a_failover_both_live_and_afterwards(cluster):
+    head = await cluster.by_hand(synthetic(token_ms=20, max_concurrency=1))
+    (moved,) = await head.flowing(1, 150, **named("to/be moved?#é"))
+    victim = head.busiest()
+    (blocker,) = await head.flowing(1, 100_000)
+    os.kill(victim["pid"], signal.SIGKILL)
+    await head.up(1)
+    survivor = head.busiest()
+
+    live = await explained(cluster, head, "to/be moved?#é")
+    assert "has run for" in live and "now waits for a free slot" in live
+    blocker.task.cancel()
+    assert await moved.whole() == counting(150)
+    told = await explained(cluster, head, "to/be moved?#é")
+    assert "ended ok after" in told and "attempts 2" in told
+    events = [line.split(maxsplit=3)[3] for line in told.splitlines() if re.match(r"[\d.]+ s ", line)]
+    assert [re.sub(r"[\d.]+ m?s|: .*|, then .*", "", event) for event in events] == [
+        f"started on {victim['id']}",
+        f"lost {victim['id']}",
+        "waited  for a free slot",
+        f"started on {survivor['id']} (attempt 2)",
+        f"finished on {survivor['id']}",
+    ]
+    (story,) = json.loads(await explained(cluster, head, "to/be moved?#é", "--json"))
+    lost, done = story["stages"][0]["legs"]
+    measures = story["stages"][0]["metrics"]
+    assert measures["longest_gap_s"] >= done["started_at"] - lost["ended_at"] - 1e-5 > 0.1
+    assert f"request to/be moved?#é: lost on {victim['id']} (" in head.process.log
+    assert 'there is no request "other"' in await explained(cluster, head, "other")
+
+
+async def test_trouble_is_remembered_through_a_flood_and_history_is_bounded(cluster):
+    pipeline = cluster.pipeline(
+        synthetic("a", fail_on="boom"), synthetic("b", num_replicas=0), dispatch_timeout_s=0.3
+    )
+    head = await cluster.head(pipeline, up=1)
+    await head.stream(1, "boom", **named("failed"))
+    await head.stream(1, **named("starved"))
+    cluster.replica(pipeline, head.coordinator, stage="b")
+    await head.up(2)
+    await head.stream(1, **named("early"))
+    head.client().completions.create(model="test", prompt=["a"] * 1001, max_tokens=1)
+
+    assert head.call("/admin/stories?id=early")[0] == 404
+    assert re.search(r"b +was never reached", await explained(cluster, head, "failed"))
+    assert re.search(r"b +waited .* for a replica to come up", await explained(cluster, head, "starved"))
+    troubled = head.call("/admin/stories?troubled=true")[1]["stories"]
+    assert [(each["id"], each["outcome"]) for each in troubled] == [
+        ("starved", "unavailable"),
+        ("failed", "stage_failed"),
+    ]
+    assert troubled[0]["stages"][1]["metrics"]["queue_s"] >= 0.3
+    assert len(head.call("/admin/stories?limit=7")[1]["stories"]) == 7
+    for query in ("limit=0", "limit=many", "limit=501", "troubled=perhaps", "limt=3"):
+        assert head.call(f"/admin/stories?{query}")[0] == 400
+    assert head.metric("stage_queue_seconds_count", stage="a") == 1004
+
+
+async def test_status_marks_the_bottleneck_over_all_heads_and_watches(cluster):
+    stages = synthetic("quick"), synthetic("slow", token_ms=100, max_concurrency=2), synthetic("last")
+    head = await cluster.head(cluster.pipeline(*stages), "--api-server-count", "2", up=3)
+    watcher = cluster.start("omni-head", "status", "--watch", "--json", "--url", head.url)
+    await until(lambda: watcher.log.endswith("\n"))
+    assert json.loads(watcher.log.splitlines()[0])["bottleneck"] is None
+
+    streams = [head.stream(10_000) for _ in range(8)]
+    await until(lambda: '"bottleneck": "slow"' in watcher.log)
+    text = (await cluster.finish("omni-head", "status", "--url", head.url)).log
+    assert text.startswith("test is ready.") and re.search(r"slow +1 +[\d.]+ +2 +2 +6 +0 +bottleneck\n", text)
+    assert text.count("bottleneck") == 1
+    assert len(head.call("/admin/stories")[1]["stories"]) == 8
+    for stream in streams:
+        stream.task.cancel()
+
+    head.process.terminate()
+    await until(lambda: '{"error": ' in watcher.log)
+    watcher.send_signal(signal.SIGINT)
+    assert await watcher.exit_status() == 0
+
+
+async def test_json_logs_of_head_and_replica_carry_the_request_id_and_no_prompt(cluster):
+    pipeline = cluster.pipeline(custom("QuotesThePrompt"))
+    head = await cluster.head(pipeline, "--log-format", "json", "--log-stats", up=1)
+    assert "my secret" in (await head.stream(None, "my secret", **named("r-1"))).error["message"]
+    head.process.terminate()
+    await head.process.exit_status()
+
+    lines = [json.loads(line) for line in head.process.log.splitlines()]
+    about = {line["logger"]: line for line in lines if line.get("request_id") == "r-1"}
+    assert about["omni_replica.runner"]["level"] == "error"
+    assert about["omni_replica.runner"]["process"].startswith("only-")
+    assert about["omni_head.requests"]["outcome"] == "stage_failed"
+    assert about["omni_head.stats"]["metrics"]["only"]["attempts"] == 1
+    assert "my secret" not in head.process.log
