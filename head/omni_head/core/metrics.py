@@ -1,7 +1,6 @@
 """What is measured of one request in one stage."""
 
 from contextlib import suppress
-from operator import attrgetter
 
 import msgspec
 
@@ -10,7 +9,6 @@ from omni_pipeline import Chunk, InvalidRequest
 from omni_wire.messages import CALLER, CHUNK_OVERHEAD, Done, Handoff
 
 THROUGH_THE_HEAD = "head"
-_AUDIO, _IMAGES = attrgetter("audio"), attrgetter("images")
 
 
 class StageMetrics(msgspec.Struct, frozen=True, gc=False):
@@ -45,7 +43,7 @@ def measure_stages(request: Request, now: float) -> dict[str, StageMetrics]:
 def measure(run: Run, now: float) -> StageMetrics:
     if not run.legs:
         return StageMetrics(None, 0, 0.0)
-    leg, log, started_at = run.legs[-1], run.log, run.started_at
+    stage, leg, log, started_at = run.step.stage, run.legs[-1], run.log, run.started_at
     replica, queue_s = leg.replica, run.queued_s
     if replica is None:
         replica = next((each.replica for each in reversed(run.legs) if each.replica), None)
@@ -62,11 +60,12 @@ def measure(run: Run, now: float) -> StageMetrics:
             chunk_gap_s = flowing_s / (len(log) - 1)
             if usage and (later_tokens := usage.completion_tokens - (len(log[0].token_ids) or 1)) > 0:
                 token_s = flowing_s / later_tokens
-        if any(map(_AUDIO, log)):
-            audio_out_s = _audio_seconds(log)
-        if any(map(_IMAGES, log)):
-            pixels = _pixels(log)
-    audio_in_s = _audio_heard(run) if "audio" in run.step.stage.accepts else None
+        # A long text is not searched for media that its stage has not declared.
+        if log[-1].audio or "audio" in stage.produces:
+            audio_out_s = _audio_seconds(log) or None
+        if log[-1].images or "image" in stage.produces:
+            pixels = _pixels(log) or None
+    audio_in_s = _audio_heard(run) if "audio" in stage.accepts else None
     audio_s = audio_out_s or audio_in_s
     return StageMetrics(
         replica,
@@ -102,7 +101,7 @@ def handoffs(run: Run, attempt: Attempt, done: Done, now: float) -> tuple[Handof
 
 
 def _audio_seconds(log: list[Chunk]) -> float:
-    return sum(audio.seconds for audio in filter(None, map(_AUDIO, log)))
+    return sum(chunk.audio.seconds for chunk in log if chunk.audio)
 
 
 def _audio_heard(run: Run) -> float | None:
