@@ -5,12 +5,12 @@ import logging
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
-from functools import partial
 from typing import Any
 
 import msgspec
 import ray
 from msgspec.structs import replace
+from ray._private import ray_constants
 from ray.exceptions import RayError, RayTaskError
 
 from omni_head.launchers.devices import share_of
@@ -31,14 +31,25 @@ async def connect_to_ray(address: str | None) -> AsyncIterator["RayBackend"]:
     thread, loop = ThreadPoolExecutor(1, "ray"), asyncio.get_running_loop()
     try:
         try:
-            connect = partial(ray.init, address, include_dashboard=False, logging_level=logging.WARNING)
-            await loop.run_in_executor(thread, connect)
+            await loop.run_in_executor(thread, _connect, address)
         except Exception as error:
             raise PipelineError(f"cannot connect to Ray at {address or 'this machine'}: {error}") from None
         yield RayBackend()
     finally:
         await loop.run_in_executor(thread, ray.shutdown)
         thread.shutdown()
+
+
+def _connect(address: str | None) -> None:
+    # Ray's crash reporter takes SIGTERM from any thread, and would abort a head that should drain. The
+    # variable of this name will not do: it is read at import, which the program may have done already.
+    ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
+    logging.getLogger("ray._private.worker").addFilter(_is_news)
+    ray.init(address, include_dashboard=False, logging_level=logging.WARNING)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return not record.getMessage().startswith("SIGTERM handler is not set")
 
 
 class RayBackend:
