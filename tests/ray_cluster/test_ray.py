@@ -1,20 +1,25 @@
 import os
 import signal
 import subprocess
+from contextlib import suppress
 
 import psutil
 
-from tests.cluster import BIN, counting, free_port, is_gone, synthetic, until
+from tests.cluster import BIN, PATIENCE_S, counting, free_port, is_gone, synthetic, until
 
 SECRET = "the secret of this fleet"
 HEAD, NODES = "198.18.0.1", ("198.18.0.2", "198.18.0.3")
+QUICK_TO_MISS_A_NODE = {"RAY_health_check_initial_delay_ms": "0", "RAY_health_check_period_ms": "500"}
 
 
 async def start_node(cluster, ip, *flags, env=None):
     subprocess.run(["ip", "address", "replace", f"{ip}/32", "dev", "lo"], check=True, timeout=30)
     small = "--object-store-memory", 100 << 20, "--min-worker-port", 0, "--max-worker-port", 0
+    # Without this no node may join another, even on Linux.
+    env = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", **(env or {})}
     node = cluster.start(BIN / "ray", "start", "--block", "--node-ip-address", ip, *small, *flags, env=env)
-    await until(lambda: "Ray runtime started" in node.log, 120)
+    await until(lambda: "Ray runtime started" in node.log or node.poll() is not None)
+    assert node.poll() is None, node.log
     return node
 
 
@@ -24,7 +29,8 @@ def gpus_of(row):
 
 async def test_replicas_are_placed_by_their_needs_and_replaced_when_they_or_their_nodes_are_lost(cluster):
     address, secret = f"{HEAD}:{(port := free_port())}", {"OMNI_CLUSTER_SECRET": SECRET}
-    await start_node(cluster, HEAD, "--head", "--port", port, "--num-cpus", 1, "--include-dashboard", "false")
+    as_head = "--head", "--port", port, "--num-cpus", 1, "--include-dashboard", "false"
+    await start_node(cluster, HEAD, *as_head, env=QUICK_TO_MISS_A_NODE)
     ray = "--worker-backend", "ray", "--ray-address", address
 
     # The head's own node was not given the secret, and Ray is not trusted to carry it there.
@@ -34,20 +40,23 @@ async def test_replicas_are_placed_by_their_needs_and_replaced_when_they_or_thei
 
     with_gpus = "--address", address, "--num-cpus", 2, "--num-gpus", 2
     first = await start_node(cluster, NODES[0], *with_gpus, env=secret)
-    pipeline = cluster.pipeline(synthetic(token_ms=10, num_replicas=2, num_gpus=1))
+    pipeline = cluster.pipeline(
+        synthetic(token_ms=10, num_replicas=2, num_gpus=1, dispatch_timeout_s=PATIENCE_S)
+    )
     head = await cluster.head(pipeline, *ray, "--coordinator-host", HEAD, env=secret, up=2)
     assert sorted(map(gpus_of, head.replicas())) == [(NODES[0], "0"), (NODES[0], "1")]
 
     streams = await head.flowing(4, 300)
     os.kill(victim := head.busiest()["pid"], signal.SIGKILL)
-    await until(lambda: len(head.replicas()) == 2 and head.replica(victim)["status"] == "down")
+    await until(lambda: head.replica(victim)["status"] == "down" and len(head.replicas()) == 2)
     assert [await stream.whole() for stream in streams] == [counting(300)] * 4
 
     await start_node(cluster, NODES[1], *with_gpus, env=secret)
     streams, lost = await head.flowing(4, 300), [row["pid"] for row in head.replicas()]
-    for process in [*psutil.Process(first.pid).children(recursive=True), first]:
-        if process.pid not in lost:  # These must end by themselves.
-            process.kill()
+    for process in [first, *psutil.Process(first.pid).children(recursive=True)]:
+        with suppress(ProcessLookupError):
+            if os.getpgid(process.pid) not in lost:  # Each replica's group must end by itself.
+                os.kill(process.pid, signal.SIGKILL)
     assert [await stream.whole() for stream in streams] == [counting(300)] * 4
     await until(lambda: all(map(is_gone, lost)) and len(head.replicas()) == 2)
     assert sorted(map(gpus_of, head.replicas())) == [(NODES[1], "0"), (NODES[1], "1")]
@@ -71,10 +80,12 @@ async def test_with_no_address_it_starts_a_ray_and_scales_on_that(cluster):
     assert head.metric("failovers_total") == head.metric("evictions_total") == 0
 
     family = [each.pid for each in psutil.Process(head.process.pid).children(recursive=True)]
+    (running,) = await head.flowing(1, 100)
     head.process.terminate()
+    assert await running.whole() == counting(100)
     assert await head.process.exit_status() == 0
     await until(lambda: all(map(is_gone, family)))
-    assert "Traceback" not in head.process.log
+    assert "Traceback" not in head.process.log and "SIGTERM" not in head.process.log
 
 
 async def test_a_replica_that_no_node_can_hold_is_named(cluster):
