@@ -126,6 +126,17 @@ def test_the_payload_port_talks_only_to_a_replica_with_the_secret(fleet, shown):
         assert channel.receive(Refusal).is_gone
 
 
+@pytest.mark.parametrize("ticket", [bytes(16), b""], ids=["wrong", "none"])
+def test_the_local_payload_socket_gives_nothing_without_a_ticket(fleet, ticket):
+    (producer,) = fleet.replicas(stage="make")
+    (name,) = {each.laddr for each in psutil.Process(producer["pid"]).net_connections("unix")} - {""}
+    with socket.socket(socket.AF_UNIX) as connection:
+        channel = Channel(connection, 30)
+        connection.connect(name.replace("@", "\0", 1))
+        channel.send(Ask(ticket, "shm"))
+        assert channel.receive(Refusal).is_gone
+
+
 class Tap:
     """Passes connections on, and keeps all that crosses them."""
 

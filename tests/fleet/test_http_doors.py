@@ -112,6 +112,15 @@ def test_without_a_key_admin_is_only_for_this_machine(peer, headers, is_let_in):
         assert is_let_in
 
 
+async def test_an_api_key_does_not_open_admin_to_a_proxys_clients(cluster):
+    key = KEYS["OMNI_API_KEY"]
+    head = await cluster.head("synthetic", "--worker-backend", "none", env={"OMNI_API_KEY": key})
+    assert head.call("/admin/replicas", headers={})[0] == 200
+    for shown in ({}, bearer("wrong"), bearer(key)):
+        status, answer = head.call("/admin/replicas", headers={"X-Forwarded-For": "192.0.2.7", **shown})
+        assert (status, answer["error"]["code"]) == (403, "forbidden")
+
+
 @pytest.mark.parametrize(
     ("env", "complaint"),
     [({"OMNI_API_KEY": ""}, "is empty"), ({"OMNI_API_KEY": "same", "OMNI_ADMIN_KEY": "same"}, "must differ")],
