@@ -66,7 +66,11 @@ async def test_replicas_are_placed_by_their_needs_and_replaced_when_they_or_thei
     await until(lambda: all(map(is_gone, pids)))
 
 
-async def test_with_no_address_it_starts_a_ray_and_scales_on_that(cluster):
+async def test_with_no_address_it_starts_a_ray_on_loopback_and_scales_on_that(cluster, monkeypatch):
+    monkeypatch.delenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")  # As for a user.
+    # Ray takes the address of the default route. This one leads nowhere.
+    for change in (f"address replace {HEAD}/32 dev lo", f"route replace default dev lo src {HEAD}"):
+        subprocess.run(["ip", *change.split()], check=True, timeout=30)
     bounds = {"max": 2, "target_load": 2, "up_delay_s": 0, "down_delay_s": 1}
     pipeline = cluster.pipeline(synthetic(token_ms=10, num_cpus=0.5, autoscale=bounds))
     head = await cluster.head(pipeline, "--worker-backend", "ray", up=1)
@@ -80,6 +84,9 @@ async def test_with_no_address_it_starts_a_ray_and_scales_on_that(cluster):
     assert head.metric("failovers_total") == head.metric("evictions_total") == 0
 
     family = [each.pid for each in psutil.Process(head.process.pid).children(recursive=True)]
+    listeners = [each for each in psutil.net_connections() if each.status == "LISTEN"]
+    hosts = {each.laddr.ip for each in listeners if each.pid in (head.process.pid, *family)}
+    assert {host.removeprefix("::ffff:") for host in hosts} == {"127.0.0.1"}
     (running,) = await head.flowing(1, 100)
     head.process.terminate()
     assert await running.whole() == counting(100)

@@ -2,15 +2,16 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+import os
+from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import msgspec
 import ray
 from msgspec.structs import replace
-from ray._private import ray_constants
+from ray._private import ray_constants, services
 from ray.exceptions import RayError, RayTaskError
 
 from omni_head.launchers.devices import share_of
@@ -45,7 +46,24 @@ def _connect(address: str | None) -> None:
     # variable of this name will not do: it is read at import, which the program may have done already.
     ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
     logging.getLogger("ray._private.worker").addFilter(_is_news)
-    ray.init(address, include_dashboard=False, logging_level=logging.WARNING)
+    is_our_own = address is None and services.canonicalize_bootstrap_address(None) is None
+    with _on_loopback() if is_our_own else nullcontext():
+        ray.init(address, include_dashboard=False, logging_level=logging.WARNING)
+
+
+@contextmanager
+def _on_loopback() -> Iterator[None]:
+    """A Ray listens on every interface unless clusters are turned off. The user's own setting stands."""
+    if (variable := ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR) in os.environ:
+        yield
+        return
+    before = ray_constants.ENABLE_RAY_CLUSTER
+    os.environ[variable], ray_constants.ENABLE_RAY_CLUSTER = "0", False
+    try:
+        yield
+    finally:
+        del os.environ[variable]
+        ray_constants.ENABLE_RAY_CLUSTER = before
 
 
 def _is_news(record: logging.LogRecord) -> bool:
