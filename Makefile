@@ -44,8 +44,10 @@ test-cluster: install .venv-kube/installed
 		kubernetes-helm=4.2 kubernetes-server=1.34 kubernetes-client=1.34 docker-compose
 	@touch $@
 
+# Needs iproute2, and root. Ray's sockets need a shorter path than pytest's own folders have.
 test-ray: install
-	$(ISOLATED) pytest --basetemp $$(mktemp -d) tests/ray_cluster
+	folder=$$(mktemp -d) && trap 'rm -rf $$folder' EXIT && \
+		$(ISOLATED) pytest --basetemp $$folder tests/ray_cluster
 
 test-vllm: .venv-vllm/installed
 	.venv-vllm/bin/pytest -m vllm tests/vllm tests/replica/test_engine_contract.py
@@ -82,6 +84,7 @@ bench: .venv-dynamo/installed
 	$(ISOLATED) benchmarks.compare --plot docs/peers.svg
 	$(ISOLATED) benchmarks.payloads cpu --mib 0
 	$(ISOLATED) benchmarks.payloads cpu
+	$(ISOLATED) benchmarks.encryption
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.overload
 	$(BIN)/python -m benchmarks.streams

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import re
+import ssl
 import statistics
 import time
 from collections.abc import Callable
@@ -68,8 +69,8 @@ class Completion:
         return max(later - earlier for earlier, later in itertools.pairwise(times)) if is_whole else None
 
 
-async def connect(port: int) -> Connection:
-    return await asyncio.open_connection("127.0.0.1", port, limit=1 << 24)
+async def connect(port: int, tls: ssl.SSLContext | None = None) -> Connection:
+    return await asyncio.open_connection("127.0.0.1", port, limit=1 << 24, ssl=tls)
 
 
 @dataclass(frozen=True)

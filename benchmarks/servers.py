@@ -3,6 +3,7 @@
 import http.client
 import json
 import socket
+import ssl
 import statistics
 import subprocess
 import sys
@@ -47,16 +48,16 @@ def pipeline_file(stages: list[Any]) -> Iterator[Path]:
 
 
 @contextmanager
-def fleet(source: str, port: int, replicas: int, *flags: object) -> Iterator[psutil.Process]:
-    """Yields the head, once that many replicas are up."""
+def fleet(
+    source: str, port: int, replicas: int, *flags: object, tls: ssl.SSLContext | None = None
+) -> Iterator[psutil.Process]:
+    """Yields the head, once that many replicas are up. `tls` is a client's, for a head that serves HTTPS."""
+    url = f"{'https' if tls else 'http'}://127.0.0.1:{port}/admin/replicas"
     embedded = () if "--coordinator" in flags else ("--coordinator-port", 0)
     flags = ("--port", port, "--log-level", "warning", *embedded, *flags)
     with running("omni_head", "serve", source, *flags) as head:
         for _ in range(3000):
-            with (
-                suppress(OSError),
-                urllib.request.urlopen(f"http://127.0.0.1:{port}/admin/replicas") as response,
-            ):
+            with suppress(OSError), urllib.request.urlopen(url, timeout=30, context=tls) as response:
                 if [replica["status"] for replica in json.load(response)["replicas"]] == ["up"] * replicas:
                     break
             if head.status() == psutil.STATUS_ZOMBIE:
