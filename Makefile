@@ -7,7 +7,7 @@ PROTOC = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Ipr
 ISOLATED = HF_HUB_OFFLINE=1 unshare --net --pid --mount-proc --kill-child \
 	sh -c 'ip link set lo up && "$$@"; exit' sh $(BIN)/python -m
 
-.PHONY: install demo test test-models test-faults test-install test-cluster test-monitoring test-ray test-vllm test-gpu simulate lint proto bench bench-routing bench-gpu pins
+.PHONY: install demo test test-models test-faults test-install test-cluster test-monitoring test-docs test-ray test-vllm test-gpu simulate lint proto bench bench-routing bench-gpu pins
 
 install: .venv/installed
 
@@ -21,8 +21,9 @@ install: .venv/installed
 demo: install
 	$(BIN)/omni-head run voice --audio pipeline/omni_pipeline/bundled/question.wav --output-dir out
 
+# Most tests wait for other processes, so three at once suit two cores.
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 test-models: install
 	$(BIN)/pytest tests/diffusion tests/omni
@@ -49,6 +50,12 @@ test-monitoring: install .venv-kube/installed
 	@touch $@
 
 # Needs iproute2, and root. Ray's sockets need a shorter path than pytest's own folders have.
+# Needs curl, openssl and root. The examples use the default ports, so the models are fetched first.
+test-docs: demo
+	$(BIN)/hf download --quiet distilbert/distilbert-base-uncased-finetuned-sst-2-english \
+		config.json model.safetensors tokenizer_config.json vocab.txt
+	$(ISOLATED) pytest tests/docs
+
 test-ray: install
 	folder=$$(mktemp -d) && trap 'rm -rf $$folder' EXIT && \
 		$(ISOLATED) pytest --basetemp $$folder tests/ray_cluster

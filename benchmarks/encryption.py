@@ -25,7 +25,7 @@ from msgspec.structs import replace
 from benchmarks.load import Completion, Connection, connect
 from benchmarks.overhead import CASES, Case
 from benchmarks.servers import cpu_s, fleet, free_port
-from omni_head.cli.table import print_table
+from omni_head.table import print_table
 from omni_pipeline.security.credentials import SECRET_VARIABLE
 from omni_pipeline.security.keys import ClusterKeys
 from omni_replica.payload.fetcher import Fetcher
@@ -133,7 +133,9 @@ def _pulling(secret: str | None, mib: int, seconds: float) -> Iterator[Side]:
         if not near.poll(_PATIENCE_S):
             raise TimeoutError("the producer did not start")
         tls = ClusterKeys(secret).context(is_server=False) if secret else None
-        fetch = partial(Fetcher({"make": "pull"}, _PATIENCE_S, tls).fetch, near.recv(), "make")
+        fetch = partial(
+            Fetcher({"make": "pull"}, _PATIENCE_S, tls).fetch, near.recv(), "make", lambda _: None
+        )
         if not np.array_equal(fetch(), _content(mib)):
             raise ValueError("the payload is damaged")
 

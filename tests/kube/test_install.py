@@ -8,6 +8,7 @@ import yaml
 
 from omni_pipeline.loader import load_pipeline
 from tests.cluster import synthetic, until
+from tests.docs.manual import block
 from tests.kube.release import CHART, GROUPS, Refused, pipeline, port_number, role, selects
 
 PODS_OF_EXAMPLES = {
@@ -254,3 +255,9 @@ async def test_the_network_policies_admit_only_who_needs_each_port(release):
         "etcd:peer": {"etcd"},
         "etcd:health": set(),
     }
+
+
+async def test_the_values_in_the_guide_install(release):
+    await release.apply(**yaml.safe_load(block("deploy", "nodeSelector").text))
+    pod = release.by_role("deployments")["think"]["spec"]["template"]["spec"]
+    assert pod["nodeSelector"] == {"pool": "gpu-large"}

@@ -1,0 +1,211 @@
+"""Each example, as it stands in the docs. They use the default ports, so run them with make test-docs."""
+
+import importlib.metadata
+import re
+import shutil
+import sys
+import tomllib
+import wave
+
+import pytest
+
+from omni_coordinator.cli import main as coordinator_command
+from omni_head import Omni
+from omni_head.cli import main as head_command
+from omni_pipeline.loader import load_pipeline
+from omni_pipeline.sources import SPOKEN_QUESTION
+from omni_replica.cli import main as replica_command
+from tests.cluster import Head, counting, custom, synthetic, until
+from tests.docs.manual import BLOCKS, FOUND, Block, block, follow
+
+START = block("README", "omni-head status")
+CLIENT = block("http-api", "import base64")
+BATCH, PROMPTS = block("commands", "--input"), block("commands", '"id": "sun"')
+VOICE_FILE, SEVERAL_MACHINES = block("pipeline-file", "name: voice"), block("deploy", "# on c1")
+OMNI, ASYNC_OMNI = block("python-api", "with Omni"), block("python-api", "with AsyncOmni")
+STAGE, STAGE_FILE, STAGE_ALONE = (
+    block("writing-a-stage", each) for each in ("class Sen", "name: sen", "Lovely!")
+)
+POLICY = block("pipeline-file", "class Pack")
+ENCODE, RDMA = block("payloads", "class Encode"), block("payloads", "class Rdma")
+LORA, LORA_BY_SHELL = block("control", "omni.add_lora"), block("control", "omni-head add-lora")
+SCALED, SCALE = block("scaling", "name: demo"), block("scaling", "omni-head scale")
+CERTIFICATES = block("security", "openssl req")
+WATCH = [block("observability", words) for words in ("--otlp", "omni-head explain", "--watch")]
+SESSIONS = [
+    (WATCH, r"r2 came at .* ended ok[\s\S]*synthetic is ready[\s\S]*\"bottleneck\": null"),
+    ([block("observability", "--log-stats")], "1 request: 1 ok"),
+    (
+        [block("security", "export OMNI_API_KEY"), block("security", "Bearer")],
+        '"id":"synthetic".*\nsynthetic is ready',
+    ),
+    ([CERTIFICATES, block("security", "--tls-client-ca")], "synthetic is ready"),
+    (
+        [CERTIFICATES, block("security", "OMNI_GRPC_TLS_CERT"), Block("", "sh", "omni-head status")],
+        "is ready",
+    ),
+]
+ENTRY_POINT = block("adding-a-model", "entry-points")
+FRAGMENTS = {
+    block("engines", "task: speech"): "name: a\nstages:\n",
+    block("payloads", "transports:"): "name: a\nstages:\n- {name: think, engine: synthetic}\n",
+    block("limits", "media_hosts"): "name: a\nstages: [{name: a, engine: synthetic}]\n",
+    block("adding-a-model", "name: thinker"): "name: a\n",
+    block("vllm", "name: qwen"): "",
+    block("vllm", "name: split"): "",
+}
+# These are only read here: the words of omnifleet's own commands are checked.
+NOT_RUN = {
+    block("README", "make demo"): "make test-docs begins with it",
+    block("README", "pip install"): "make test-install",
+    block("commands", "omni-head serve voice"): "the same as the README's",
+    block("deploy", "omni-head serve voice\n"): "the same as the README's",
+    block("security", "--etcd-ca"): "make test-faults",
+    block("deploy", "helm install"): "make test-cluster",
+    block("deploy", "nodeSelector"): "make test-cluster",
+    block("deploy", "externalRules"): "needs prometheus-adapter",
+    block("deploy", "docker build"): "needs a container engine",
+    block("deploy", "docker compose up"): "needs a container engine",
+    block("scaling", "joins this machine's Ray"): "make test-ray",
+    block("scaling", "ray start"): "make test-ray",
+    block("scaling", "ceil(sum"): "make test-monitoring, in the dashboard",
+    block("diffusion", "omni-head serve"): "needs a GPU",
+    block("qwen2.5-omni", "omni-head serve"): "needs a GPU",
+}
+
+
+async def python(cluster, program):
+    (cluster.folder / "example.py").write_text(program)
+    process = cluster.start(sys.executable, "example.py")
+    await until(lambda: process.poll() is not None, 300)
+    assert process.returncode == 0, process.log
+    return process.log
+
+
+def seconds_of(path):
+    with wave.open(str(path)) as file:
+        return file.getnframes() / file.getframerate()
+
+
+def test_no_example_is_left_out():
+    assert [str(each) for each in BLOCKS if each.language not in ("", "text") and each not in FOUND] == []
+
+
+@pytest.mark.parametrize(
+    "example", [each for each in NOT_RUN if each.language == "sh" and each.our_commands], ids=str
+)
+def test_commands_that_are_not_run_are_at_least_understood(example, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("ca.crt", "tls.crt", "tls.key"):
+        (tmp_path / name).touch()
+    for program, *words in example.our_commands:
+        others = {"omni-coordinator": coordinator_command, "omni-replica": replica_command}
+        command = others.get(program) or head_command.commands[words.pop(0)]
+        assert command.make_context(program, words).args == []
+
+
+async def test_the_readmes_fleet_answers_the_http_example(cluster):
+    (cluster.folder / ".venv").symlink_to(sys.prefix)
+    shutil.copy(SPOKEN_QUESTION, cluster.folder / "question.wav")
+    assert "voice is ready" in await follow(cluster, START)
+    await Head(None, 8000, None).up(4)
+    assert len((await python(cluster, CLIENT.text)).split()) > 3
+    assert seconds_of(cluster.folder / "answer.wav") > 1
+
+
+async def test_several_machines_on_one(cluster):
+    (cluster.folder / "voice.yaml").write_text(VOICE_FILE.text)
+    head = Head(None, 8000, None)
+    head.admin_key = "admin"
+    text = SEVERAL_MACHINES.text.replace("OMNI_ADMIN_KEY=...", "OMNI_ADMIN_KEY=admin")
+    await follow(cluster, SEVERAL_MACHINES._replace(text=text.replace("5556", "5556 --advertise localhost")))
+    assert (await until(head.replicas))[0]["stage"] == "think"
+
+
+async def test_a_batch_job(cluster):
+    (cluster.folder / "prompts.jsonl").write_text(PROMPTS.text)
+    shutil.copy(SPOKEN_QUESTION, cluster.folder / "question.wav")
+    assert "2 answered" in await follow(cluster, BATCH)
+
+
+async def test_the_python_api(cluster):
+    assert "sun" in (await python(cluster, OMNI.text)).lower()
+    assert seconds_of(cluster.folder / "answer.wav") > 1
+    assert len((await python(cluster, ASYNC_OMNI.text)).split()) > 3
+
+
+@pytest.mark.parametrize(("blocks", "printed"), SESSIONS, ids=[str(blocks[-1]) for blocks, _ in SESSIONS])
+async def test_a_session(cluster, blocks, printed):
+    assert re.search(printed, await follow(cluster, *blocks))
+
+
+async def test_scaling_by_hand(cluster):
+    (cluster.folder / "demo.yaml").write_text(SCALED.text)
+    log = await follow(cluster, SCALE._replace(text=f"omni-head serve demo.yaml\n{SCALE.text}"))
+    assert "slow goes from 1 to 3.\nslow follows its demand again." in log
+
+
+async def test_an_adapter_three_ways(cluster):
+    pipeline = cluster.pipeline(custom("Controllable", "think"))
+    head = await cluster.head(pipeline, port=8000, up=1)
+    with Omni(pipeline, coordinator=head.coordinator) as omni:
+        assert [result.status for result in eval(LORA.text, {"omni": omni})] == ["ok"]
+    assert '"status":"ok"' in await follow(cluster, LORA_BY_SHELL)
+
+
+async def test_a_stage_of_ones_own_alone_and_in_a_pipeline(cluster):
+    (cluster.folder / "sentiment.py").write_text(STAGE.text)
+    (cluster.folder / "sentiment.yaml").write_text(STAGE_FILE.text)
+    assert "POSITIVE" in await python(cluster, STAGE.text + STAGE_ALONE.text)
+    run = await cluster.finish("omni-head", "run", "sentiment.yaml", "--prompt", "A dreadful film.")
+    assert "NEGATIVE" in run.log
+
+
+async def test_a_policy_of_ones_own(cluster):
+    (cluster.folder / "policies.py").write_text(POLICY.text)
+    pipeline = cluster.pipeline(synthetic(token_ms=50, num_replicas=2, lb_policy="policies:Pack"))
+    head = await cluster.head(pipeline, up=2, env={"PYTHONPATH": str(cluster.folder)})
+    streams = await head.flowing(6, 60)
+    assert head.busiest()["in_flight"] == 6
+    assert await streams[0].whole() == counting(60)
+
+
+async def test_a_payload_by_a_transport_of_ones_own(cluster):
+    around = """
+import numpy as np
+from omni_replica import Stage
+
+def register(content):
+    np.asarray(content).tofile("registered")
+    return "registered"
+
+def read_remote(name, size):
+    return np.fromfile(name, np.uint8, size)
+
+class Sum(Stage):
+    def run(self, request):
+        return str(request.items[0]["hidden"].sum())
+"""
+    model = "Encode.model = lambda self, text: np.ones(1 << 20)\n"
+    (cluster.folder / "mine.py").write_text(around + ENCODE.text + model + RDMA.text)
+    pipeline = cluster.pipeline(
+        {"name": "think", "engine": "mine:Encode"},
+        {"name": "talk", "engine": "mine:Sum", "transports": {"think": "mine:Rdma"}},
+    )
+    run = await cluster.finish(
+        "omni-head", "run", pipeline, "--prompt", "a", env={"PYTHONPATH": str(cluster.folder)}
+    )
+    assert "1048576.0" in run.log and (cluster.folder / "registered").stat().st_size == 8 << 20
+
+
+@pytest.mark.parametrize("fragment", FRAGMENTS, ids=str)
+def test_a_piece_of_a_pipeline_file_loads(fragment, tmp_path):
+    engine = "  engine: synthetic\n" if fragment.page == "payloads" else ""
+    (file := tmp_path / "a.yaml").write_text(FRAGMENTS[fragment] + fragment.text + engine)
+    assert load_pipeline(str(file)).stages
+
+
+def test_the_entry_point_is_real():
+    ((group, entries),) = tomllib.loads(ENTRY_POINT.text)["project"]["entry-points"].items()
+    installed = {each.name: each.value for each in importlib.metadata.entry_points(group=group)}
+    assert entries.items() <= installed.items()
