@@ -36,7 +36,7 @@ test-faults: install
 test-install: install
 	$(BIN)/pytest -m install tests/fleet tests/diffusion
 
-# Needs etcd, and micromamba to install Helm and Kubernetes' control plane. No container runs.
+# Needs etcd and Prometheus, and micromamba to install Helm and Kubernetes' control plane. No container runs.
 test-cluster: install .venv-kube/installed
 	PATH="$(abspath .venv-kube/bin):$$PATH" $(BIN)/pytest tests/kube
 
