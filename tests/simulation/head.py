@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from random import Random
 
 from omni_head.core.fleet import Dial, Knock, Send
-from omni_head.core.request import MAX_LEGS, Request
+from omni_head.core.request import Request
 from omni_head.core.scheduler import Scheduler
 from omni_head.core.story import story_of
+from omni_head.core.timeline import MAX_LEGS
 from omni_pipeline.errors import Aborted, Overloaded
 from omni_pipeline.settings import SLEEP, UNSET, successor
 from omni_wire.messages import WINDOW

@@ -10,8 +10,8 @@ import msgspec
 
 from omni_head.cli.remote import Remote, remote_options
 from omni_head.core.measures import written
-from omni_head.core.request import Leg
 from omni_head.core.story import LIVE, Chapter, Story
+from omni_head.core.timeline import Leg
 from omni_head.table import table
 from omni_head.telemetry.lines import describe
 

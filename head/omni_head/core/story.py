@@ -3,7 +3,8 @@
 import msgspec
 
 from omni_head.core.metrics import StageMetrics, measure
-from omni_head.core.request import Leg, Request
+from omni_head.core.request import Request
+from omni_head.core.timeline import Leg
 from omni_head.core.watchdog import waiting_for
 from omni_pipeline.errors import InvalidRequest, StageFailed
 

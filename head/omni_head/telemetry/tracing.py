@@ -20,8 +20,9 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from omni_head.core.metrics import StageMetrics
-from omni_head.core.request import Job, Leg
+from omni_head.core.request import Job
 from omni_head.core.story import Chapter, Story, cause_to_publish
+from omni_head.core.timeline import Leg
 from omni_pipeline.errors import Aborted, OmniError, PipelineError
 
 _W3C = TraceContextTextMapPropagator()
