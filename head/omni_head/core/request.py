@@ -98,7 +98,7 @@ class Run(Timeline, eq=False):
     attempts: int = 0
     done: Done | None = None
 
-    log: list[Chunk] = []
+    log: list[Chunk] = msgspec.field(default_factory=list)
     """All committed output. It is kept to the request's end, since any reader may have to run again."""
     log_weight: int = 0
     taken: int = 0
