@@ -7,7 +7,7 @@ PROTOC = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Ipr
 ISOLATED = HF_HUB_OFFLINE=1 unshare --net --pid --mount-proc --kill-child \
 	sh -c 'ip link set lo up && "$$@"; exit' sh $(BIN)/python -m
 
-.PHONY: install demo test test-models test-faults test-install test-cluster test-ray test-vllm test-gpu simulate lint proto bench bench-routing bench-gpu pins
+.PHONY: install demo test test-models test-browser test-faults test-install test-cluster test-ray test-vllm test-gpu simulate lint proto bench bench-routing bench-gpu pins
 
 install: .venv/installed
 
@@ -26,6 +26,10 @@ test: install
 
 test-models: install
 	$(BIN)/pytest tests/diffusion tests/omni
+
+# Needs chromium on the PATH.
+test-browser: install
+	$(BIN)/pytest tests/browser
 
 # Needs etcd and iproute2 on the PATH, and root.
 test-faults: install

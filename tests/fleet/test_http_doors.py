@@ -28,7 +28,7 @@ def bearer(key):
     return {"Authorization": f"Bearer {key}"}
 
 
-def test_every_route_but_the_probes_needs_its_own_key(locked):
+def test_every_route_but_the_page_and_the_probes_needs_its_own_key(locked):
     unlocked = []
     for pattern, (method, _) in ROUTES.items():
         path = re.sub(r"\((\w+)\)", r"\1", pattern).replace("(.+)", "x").replace("([^/]+)", "x")
@@ -45,7 +45,7 @@ def test_every_route_but_the_probes_needs_its_own_key(locked):
             assert {locked.call(path, None, method, headers)[0] for headers in shown} == {401}, path
         else:
             unlocked.append(path)
-    assert unlocked == ["/health", "/ready", "/metrics"]
+    assert unlocked == ["/", "/page/x", "/health", "/ready", "/metrics"]
     assert [locked.call(path, headers={})[0] for path in ("/health", "/ready")] == [200, 200]
     for disguise in ("/%61dmin/replicas", "/health/../admin/replicas", "//admin/replicas", "/%76%31/models"):
         assert locked.call(disguise, headers={})[0] in (401, 404)

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -44,12 +45,12 @@ async def ready(exchange: Exchange) -> web.Response:
 
 
 async def models(exchange: Exchange) -> web.Response:
-    return json_response({"object": "list", "data": list(map(_model, exchange.models))})
+    return json_response({"object": "list", "data": [_model(exchange, name) for name in exchange.models]})
 
 
 async def model(exchange: Exchange, name: str) -> web.Response:
     exchange.check_model(name)
-    return json_response(_model(name))
+    return json_response(_model(exchange, name))
 
 
 async def replicas(exchange: Exchange) -> web.Response:
@@ -144,8 +145,19 @@ def _pressure(stage: Row) -> float:
     return float(stage["demand"] / stage["slots"] if stage["slots"] else stage["demand"] and math.inf)
 
 
-def _model(name: str) -> dict[str, Any]:
-    return {"id": name, "object": "model", "created": _STARTED_AT, "owned_by": "omnifleet"}
+def _model(exchange: Exchange, name: str) -> dict[str, Any]:
+    """`outputs` is our own: for each kind of prompt that the pipeline takes, what it can answer with."""
+    outputs = {}
+    for given in ("text", "audio", "image"):
+        with suppress(InvalidRequest):
+            outputs[given] = exchange.planner.final_outputs(given)
+    return {
+        "id": name,
+        "object": "model",
+        "created": _STARTED_AT,
+        "owned_by": "omnifleet",
+        "outputs": outputs,
+    }
 
 
 def _silent(exchange: Exchange, reports: dict[int, Any]) -> Row:

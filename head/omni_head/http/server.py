@@ -12,7 +12,7 @@ from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
 from omni_head.control.orders import ORDERS
-from omni_head.http import admin, audio, chat, completions, control, embeddings, images, metrics
+from omni_head.http import admin, audio, chat, completions, control, embeddings, images, metrics, page
 from omni_head.http.doors import Doors
 from omni_head.http.errors import error_response
 from omni_head.http.exchange import Exchange
@@ -41,6 +41,8 @@ ROUTES: dict[str, tuple[str, Handler]] = {
     "/v1/audio/transcriptions": ("POST", audio.transcription),
     "/v1/models": ("GET", admin.models),
     "/v1/models/(.+)": ("GET", admin.model),
+    "/": ("GET", page.index),
+    "/page/([^/]+)": ("GET", page.file),
     "/health": ("GET", admin.health),
     "/ready": ("GET", admin.ready),
     "/metrics": ("GET", metrics.metrics),

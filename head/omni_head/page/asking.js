@@ -1,0 +1,66 @@
+// From a prompt to a request on /v1, and from the events of its stream to the pieces of an answer.
+
+import { api } from "./doors.js";
+
+/** The kinds of answer that can be shown. `from` has the kinds of prompt that their route can carry. */
+const ANSWERS = [
+  { label: "Image", outputs: ["image"], from: ["text", "image"] },
+  { label: "Text and speech", outputs: ["text", "audio"], from: ["text", "audio", "image"] },
+  { label: "Text", outputs: ["text"], from: ["text", "audio", "image"] },
+  { label: "Speech", outputs: ["audio"], from: ["text", "audio", "image"] },
+];
+
+/** Those that a model can give, each with only the kinds of prompt that lead to it. */
+export function answersOf(model) {
+  const leadsTo = (outputs) => (given) => outputs.every((output) => model.outputs[given]?.includes(output));
+  return ANSWERS.map((answer) => ({ ...answer, from: answer.from.filter(leadsTo(answer.outputs)) })).filter(
+    (answer) => answer.from.length,
+  );
+}
+
+/**
+ * `prompt` has any of `text`, and the blobs `audio` and `image`.
+ * Yields objects with any of `text`, `reasoning`, `pcm`, `transcript`, `isCut`, `progress`, `image` and `metrics`.
+ */
+export async function* ask({ id, model, outputs, prompt }, signal) {
+  const [request, read] = outputs.includes("image") ? [imageRequest, imagePiece] : [chatRequest, chatPiece];
+  const { path, ...fields } = await request(prompt, outputs);
+  let isWhole = false;
+  for await (const event of api.events(path, { model, stream: true, return_metrics: true, ...fields }, id, signal)) {
+    isWhole = Boolean(event.metrics); // They come last.
+    yield isWhole ? { metrics: event.metrics[0] } : read(event);
+  }
+  if (!isWhole) throw new Error("the stream ended early");
+}
+
+async function chatRequest({ text, audio, image }, modalities) {
+  const content = [];
+  if (text) content.push({ type: "text", text });
+  if (image) content.push({ type: "image_url", image_url: { url: await dataUrl(image) } });
+  if (audio) content.push({ type: "input_audio", input_audio: { data: (await dataUrl(audio)).split(",").at(-1) } });
+  return { path: "chat/completions", modalities, messages: [{ role: "user", content }] };
+}
+
+function chatPiece({ choices }) {
+  const [{ delta, finish_reason: reason }] = choices;
+  const { content, reasoning, audio } = delta;
+  return { text: content, reasoning, pcm: audio?.data, transcript: audio?.transcript, isCut: reason === "length" };
+}
+
+async function imageRequest({ text, image }) {
+  if (!image) return { path: "images/generations", prompt: text };
+  return { path: "images/edits", prompt: text, images: [{ image_url: await dataUrl(image) }] };
+}
+
+function imagePiece({ type, step, steps, b64_json: data }) {
+  return type.endsWith(".progress") ? { progress: { step, steps } } : { image: `data:image/png;base64,${data}` };
+}
+
+export function dataUrl(blob) {
+  return new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve(reader.result);
+    reader.onerror = () => reject(reader.error);
+    reader.readAsDataURL(blob);
+  });
+}

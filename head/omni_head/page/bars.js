@@ -1,0 +1,48 @@
+// A request's legs, as bars on a scale of seconds since its admission.
+
+import { colourOf } from "./colours.js";
+import { html } from "./dom.js";
+import { duration, howItEnded, number, waitedFor } from "./words.js";
+
+export const isBroken = (leg) => ["lost", "stalled", "failed"].includes(leg.ending);
+
+export const waitEnd = (leg, story) => leg.started_at ?? leg.ended_at ?? story.seconds;
+
+/** A scale that holds `seconds` in at most five round steps. */
+export function scaleFor(seconds) {
+  const least = Math.max(seconds, 0.005) / 5;
+  const power = 10 ** Math.floor(Math.log10(least));
+  const step = [1, 2, 5, 10].map((factor) => factor * power).find((each) => each >= least);
+  const steps = Math.max(Math.ceil(seconds / step), 1);
+  return { step, steps, seconds: step * steps };
+}
+
+export function ruler({ step, steps, seconds }) {
+  const label = (at) => (seconds < 1 ? `${number(at * 1000)} ms` : `${number(at)} s`);
+  const tick = (_, index) => html("span", { style: { left: `${(100 * index) / steps}%` } }, label(index * step));
+  return html("span.ruler", Array.from({ length: steps + 1 }, tick));
+}
+
+export function track(chapter, story, scale) {
+  const percent = (seconds) => `${(100 * seconds) / scale.seconds}%`;
+  const bar = (kind, from, to, title) =>
+    html(`span.${kind}`, { title: `${chapter.stage} ${title}`, style: { left: percent(from), width: percent(to - from) } });
+  const bars = (leg) => {
+    const [waited, ended] = [waitEnd(leg, story), leg.ended_at ?? story.seconds];
+    const wait = waited - leg.queued_at;
+    return [
+      wait > 0 && bar("wait", leg.queued_at, waited, `waited ${duration(wait)} for ${waitedFor(...leg.waited_for)}`),
+      leg.started_at !== null && bar("run", waited, ended, `ran ${duration(ended - waited)} on ${leg.replica}`),
+      isBroken(leg) && bar("break", ended, ended, howItEnded(leg)),
+    ];
+  };
+  return html("span.track", { style: colourOf(chapter.stage) }, chapter.legs.map(bars));
+}
+
+export function outcomeBadge({ outcome, stages }) {
+  const moved = stages.flatMap(({ legs }) => legs.slice(0, -1));
+  if (outcome === "aborted") return html("span.badge", outcome);
+  if (outcome !== "ok" && outcome !== "live") return html("span.badge.bad", outcome.replaceAll("_", " "));
+  if (moved.length) return html("span.badge.warn", moved.some(isBroken) ? "failed over" : "moved");
+  return html(outcome === "live" ? "span.badge.live" : "span.badge.plain", outcome);
+}

@@ -1,0 +1,88 @@
+// The head's two doors, /v1 and /admin, each with its own key. Every URL is relative to the page.
+
+const PATIENCE_MS = 6000;
+
+/** The head has answered, with an error. One that came within a stream has no status. */
+export class Refusal extends Error {
+  constructor({ message, code }, status = null) {
+    super(message);
+    this.code = code;
+    this.status = status;
+  }
+}
+
+/** The head has not answered. */
+export class Silence extends Error {}
+
+class Door {
+  #key = null;
+
+  constructor(path, keyName, flag) {
+    Object.assign(this, { path, keyName, flag });
+    // Fleets behind one proxy share an origin, and must not be sent each other's keys.
+    this.slot = `omnifleet key for ${new URL(path, document.baseURI).pathname}`;
+    this.#key = withStorage((storage) => storage.getItem(this.slot));
+  }
+
+  get hasKey() {
+    return Boolean(this.#key);
+  }
+
+  set key(key) {
+    this.#key = key;
+    withStorage((storage) => (key ? storage.setItem(this.slot, key) : storage.removeItem(this.slot)));
+  }
+
+  async json(path, method = "GET") {
+    try {
+      const response = await this.#fetch(path, { method, signal: AbortSignal.timeout(PATIENCE_MS) });
+      return await response.json();
+    } catch (error) {
+      throw error instanceof Refusal ? error : new Silence("the head did not answer", { cause: error });
+    }
+  }
+
+  /** Posts `body`, and yields each event of the stream that answers it. */
+  async *events(path, body, requestId, signal) {
+    const headers = { "Content-Type": "application/json", "x-request-id": requestId };
+    const response = await this.#fetch(path, { method: "POST", body: JSON.stringify(body), headers, signal });
+    for await (const line of linesOf(response)) {
+      if (!line.startsWith("data: ") || line === "data: [DONE]") continue;
+      const event = JSON.parse(line.slice("data: ".length));
+      if (event.error) throw new Refusal(event.error);
+      yield event;
+    }
+  }
+
+  async #fetch(path, { headers = {}, ...settings }) {
+    if (this.#key) headers.Authorization = `Bearer ${this.#key}`;
+    const response = await fetch(`${this.path}/${path}`, { ...settings, headers, cache: "no-store" });
+    if (response.ok) return response;
+    const { error } = await response.json().catch(() => ({}));
+    if (error?.message) throw new Refusal(error, response.status);
+    throw new Silence(`something other than the head answered with status ${response.status}`);
+  }
+}
+
+async function* linesOf(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  for (let piece = await reader.read(); !piece.done; piece = await reader.read()) {
+    const lines = piece.value.split("\n");
+    lines[0] = unfinished + lines[0];
+    unfinished = lines.pop();
+    yield* lines;
+  }
+}
+
+/** The storage ends with the tab. Where a browser forbids it, a key lasts until the page is loaded again. */
+function withStorage(use) {
+  try {
+    return use(sessionStorage);
+  } catch {
+    return null;
+  }
+}
+
+export const api = new Door("v1", "API key", "--api-key");
+export const admin = new Door("admin", "admin key", "--admin-key");

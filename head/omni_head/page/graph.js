@@ -1,0 +1,68 @@
+// The pipeline: a card for each stage, and the edges between them.
+
+import { colourOf } from "./colours.js";
+import { byId, html, patch, svg } from "./dom.js";
+import { layered } from "./layout.js";
+import { stageCard } from "./stage.js";
+import { counted } from "./words.js";
+
+const ARROW = 7;
+
+let layers = [];
+
+export function showGraph(fleet) {
+  layers = layered(fleet.stages);
+  const view = ({ key, stage }) =>
+    stage ? stageCard(stage, stage.name === fleet.bottleneck) : html("div.lane", { "data-key": key });
+  patch(byId("layers"), layers.map((layer) => html("div.layer", layer.map(view))));
+  patch(byId("verdict"), verdict(fleet));
+  drawEdges();
+}
+
+function verdict({ stages, bottleneck }) {
+  const missing = stages.filter((stage) => !stage.replicas.some((replica) => replica.status === "up"));
+  if (missing.length) return `No replica is up for ${missing.map((stage) => stage.name).join(", ")}.`;
+  const stage = stages.find(({ name }) => name === bottleneck);
+  if (!stage) return stages.some((each) => each.running || each.queued) ? "No stage is a bottleneck." : "Idle.";
+  return [
+    html("strong", stage.name),
+    ` is the bottleneck, with ${counted(Math.round(stage.demand), "request")} for ${counted(stage.slots, "slot")}.`,
+    ` This load calls for ${counted(Math.ceil(stage.replicas_needed), "replica")}.`,
+  ];
+}
+
+/** The style sheet places the cards, across or down, and the edges follow them. */
+function drawEdges() {
+  const root = byId("layers");
+  const origin = root.getBoundingClientRect();
+  const isDown = getComputedStyle(root).flexDirection === "column";
+  const elements = new Map([...root.querySelectorAll(".layer > *")].map((each) => [each.dataset.key, each]));
+  const point = (along, across) => (isDown ? `${across} ${along}` : `${along} ${across}`);
+  const extentOf = (element) => {
+    const { x, y, width, height } = element.getBoundingClientRect();
+    const [left, top] = [x - origin.x, y - origin.y];
+    return isDown
+      ? { start: top, end: top + height, middle: left + width / 2 }
+      : { start: left, end: left + width, middle: top + height / 2 };
+  };
+
+  const edge = (source, target) => {
+    const [from, to] = [source, target].map(({ key }) => extentOf(elements.get(key)));
+    const bendFrom = extentOf(elements.get(source.key).parentElement).end;
+    const bendTo = extentOf(elements.get(target.key).parentElement).start - ARROW;
+    const half = (bendFrom + bendTo) / 2;
+    const tip = target.stage ? to.start - 2 : to.end;
+    const line = [
+      `M ${point(from.end, from.middle)} L ${point(bendFrom, from.middle)}`,
+      `C ${point(half, from.middle)} ${point(half, to.middle)} ${point(bendTo, to.middle)}`,
+      `L ${point(tip, to.middle)}`,
+    ];
+    const barb = (side) => point(tip - ARROW, to.middle + side * ARROW * 0.7);
+    if (target.stage) line.push(`M ${barb(-1)} L ${point(tip, to.middle)} L ${barb(1)}`);
+    const ends = { "data-from": source.origin, "data-to": target.stage?.name };
+    return svg("path", { d: line.join(" "), style: colourOf(source.origin), ...ends });
+  };
+  patch(byId("edges"), layers.flat().map((node) => node.sources.map((source) => edge(source, node))));
+}
+
+new ResizeObserver(drawEdges).observe(byId("layers"));

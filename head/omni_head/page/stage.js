@@ -1,0 +1,100 @@
+// A stage's card: its load now and lately, and its replicas.
+
+import { colourOf } from "./colours.js";
+import { html, svg } from "./dom.js";
+import { askToDrain } from "./drain.js";
+import { counted, number } from "./words.js";
+
+const SAMPLES = 40;
+const MOST_ROWS = 6; // With more, the list scrolls, under a map of them all.
+
+const histories = new Map();
+
+/** Each call also adds a sample to the stage's history. */
+export function stageCard(stage, isBottleneck) {
+  const { name, replicas } = stage;
+  const engine = [stage.engine.split("/").at(-1), stage.model?.split("/").at(-1)].filter(Boolean).join(" · ");
+  const troubles = [
+    stage.failovers && counted(stage.failovers, "failover"),
+    stage.evictions && counted(stage.evictions, "eviction"),
+  ].filter(Boolean);
+  return html(
+    "article.stage",
+    { "data-key": name, "data-bottleneck": isBottleneck, "aria-label": `Stage ${name}`, style: colourOf(name) },
+    html("header", html("h3.named", { title: name }, name), isBottleneck && html("span.badge.warn", "bottleneck")),
+    html("p.engine", { title: stage.model ?? stage.engine }, engine),
+    html(
+      "div.load",
+      html("p.running", html("b", number(stage.running)), ` of ${counted(stage.slots, "slot")}`),
+      html("p.queued", { "data-any": stage.queued > 0 }, html("b", number(stage.queued)), " queued"),
+    ),
+    historyChart(stage),
+    replicas.length > MOST_ROWS && replicaMap(replicas),
+    replicas.length
+      ? html("ul.replicas", { "data-arrows": true }, replicas.map((replica) => replicaRow(replica, stage)))
+      : html("p.none", "No replica. Start one with ", html("code", `omni-replica … --stage ${name}`)),
+    html(
+      "footer",
+      html("span", `takes ${stage.accepts.join(", ")}`),
+      stage.final_output_type && html("span", `answers in ${stage.final_output_type}`),
+      troubles.length > 0 && html("span.troubles", troubles.join(" · ")),
+    ),
+  );
+}
+
+/** A column for each sample, with the queue on top of what runs. */
+function historyChart({ name, running, queued, slots }) {
+  const history = [...(histories.get(name) ?? []), { running, queued }].slice(-SAMPLES);
+  histories.set(name, history);
+  const most = Math.max(1, slots, ...history.map((each) => each.running + each.queued));
+  const columns = (bottom, top) =>
+    history.map((each, index) => `M${SAMPLES - history.length + index + 0.5} ${-bottom(each)}V${-top(each)}`).join("");
+  return svg(
+    "svg.history",
+    { viewBox: `0 ${-most} ${SAMPLES} ${most}`, preserveAspectRatio: "none", "aria-hidden": "true" },
+    svg("path.ran", { d: columns(() => 0, (each) => each.running) }),
+    svg("path.waited", { d: columns((each) => each.running, (each) => each.running + each.queued) }),
+  );
+}
+
+const fullness = ({ load, capacity }) => ({ "--full": `${Math.min(load / (capacity || 1), 1) * 100}%` });
+
+function replicaRow(replica, stage) {
+  const { id, status, load, capacity, note } = replica;
+  const canDrain = status === "up" || status === "starting";
+  return html(
+    "li.replica",
+    { "data-key": id, "data-status": status, style: fullness(replica) },
+    html(
+      "span.id",
+      { title: `${id}\n${status} on ${replica.host}, process ${replica.pid}\n${number(replica.served)} served` },
+      id.replace(`${stage.name}-`, ""),
+    ),
+    status === "up"
+      ? [html("span.meter"), html("span.share", `${load}/${capacity}`)]
+      : html("span.status", status),
+    // A button that is `disabled` would drop the focus just as the dialog hands it back.
+    html(
+      "button",
+      {
+        "aria-label": `Drain ${id}`,
+        "aria-disabled": String(!canDrain),
+        onclick: () => canDrain && askToDrain(replica, stage),
+      },
+      "Drain",
+    ),
+    note && html("span.note", { title: note }, note),
+  );
+}
+
+function replicaMap(replicas) {
+  const tile = (replica, index) =>
+    html("span.tile", {
+      "data-status": replica.status,
+      title: `${replica.id}: ${replica.status}, ${replica.load}/${replica.capacity}`,
+      style: fullness(replica),
+      onclick: ({ target }) => target.closest(".stage").querySelectorAll(".replica button")[index].focus(),
+    });
+  const counts = [...Map.groupBy(replicas, ({ status }) => status)].map(([status, all]) => `${all.length} ${status}`);
+  return html("div.map", html("div.tiles", { "aria-hidden": "true" }, replicas.map(tile)), html("p", counts.join(", ")));
+}

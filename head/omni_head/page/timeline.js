@@ -1,0 +1,103 @@
+// Recent requests, a row to each, with a track for each stage that it passes through.
+
+import { outcomeBadge, ruler, scaleFor, track } from "./bars.js";
+import { colourOf } from "./colours.js";
+import { byId, html, patch } from "./dom.js";
+import { admin } from "./doors.js";
+import { findAgain } from "./identity.js";
+import { openStory } from "./story.js";
+import { duration, timeOfDay } from "./words.js";
+
+const ROWS = 50;
+// On a busy head a failover would leave the list within a second, so the latest few stay on top for a while.
+const PINNED = 3;
+const PINNED_S = 300;
+
+const list = byId("timeline");
+let shown = { filter: null, rows: [] };
+let lastKey = 0;
+let isPressed = false;
+let usesKeys = false;
+
+export async function fetchTimeline() {
+  const filter = byId("filter").querySelector(":checked").value;
+  const [troubled, latest] = await Promise.all([
+    admin.json(`stories?troubled=true&limit=${filter === "all" ? PINNED : ROWS}`),
+    filter === "all" && admin.json(`stories?limit=${ROWS}`),
+  ]);
+  if (!latest) return { filter, pinned: [], others: troubled.stories };
+  const pinned = troubled.stories.filter((story) => troubled.now - story.admitted_at - story.seconds < PINNED_S);
+  const repeats = pinned.map((story) => findAgain(story, latest.stories));
+  return { filter, pinned, others: latest.stories.filter((story) => !repeats.includes(story)) };
+}
+
+export function showTimeline({ filter, pinned, others }, stages) {
+  const stories = [...pinned, ...others];
+  const isHeld = filter === shown.filter && shown.rows.length > 0 && isInUse();
+  const rows = isHeld
+    ? shown.rows.map((row) => ({ ...row, ...findAgain(row, stories) }))
+    : keyed(stories).map((row, index) => ({ ...row, isPinned: index < pinned.length }));
+  shown = { filter, rows };
+
+  const scale = scaleFor(Math.max(0, ...rows.map((row) => row.seconds)));
+  const views = (isPinned) => rows.filter((row) => row.isPinned === isPinned).map((row) => rowView(row, scale));
+  const [above, below] = [views(true), views(false)];
+  const nothing = filter === "all" ? "No requests yet. Try the playground." : "No request has failed or moved.";
+  patch(
+    list,
+    above.length > 0 && [html("li.heading", "Failed or moved lately"), above],
+    above.length > 0 && below.length > 0 && html("li.heading", "Latest"),
+    below,
+    rows.length === 0 && html("li.nothing", nothing),
+  );
+  list.style.setProperty("--steps", scale.steps);
+  patch(byId("ruler"), rows.length > 0 && ruler(scale));
+  patch(byId("legend"), legend(stages));
+  byId("held").hidden = !isHeld;
+}
+
+/** While someone is about to choose a row, the rows keep their places. */
+function isInUse() {
+  const isPointedAt = matchMedia("(hover: hover)").matches && list.matches(":hover");
+  return isPressed || isPointedAt || byId("story").open || (usesKeys && list.contains(document.activeElement));
+}
+
+function keyed(stories) {
+  let unclaimed = shown.rows;
+  return stories.map((story) => {
+    const row = findAgain(story, unclaimed);
+    unclaimed = unclaimed.filter((other) => other !== row);
+    return { ...story, key: row?.key ?? ++lastKey };
+  });
+}
+
+function rowView(story, scale) {
+  return html(
+    "li",
+    { "data-key": story.key },
+    html(
+      "button.request",
+      { "data-outcome": story.outcome, onclick: () => openStory(story) },
+      html("span.time", timeOfDay(story.admitted_at)),
+      html("span.id", { title: story.id }, story.id),
+      html("span.tracks", story.stages.map((chapter) => track(chapter, story, scale))),
+      html("span.seconds", duration(story.seconds)),
+      outcomeBadge(story),
+    ),
+  );
+}
+
+function legend(stages) {
+  const sample = (kind, meaning) => html("span.sample", html("span.track", html(`span.${kind}`)), meaning);
+  return [
+    stages.map(({ name }) => html("span.named", { style: colourOf(name) }, name)),
+    sample("wait", "waiting"),
+    sample("break", "replica lost, stalled or failed"),
+  ];
+}
+
+list.addEventListener("pointerdown", () => (isPressed = true));
+for (const type of ["pointerup", "pointercancel"]) addEventListener(type, () => (isPressed = false));
+// A click leaves the focus on its row too, as does closing the story with Escape. Neither should hold the list.
+addEventListener("pointerdown", () => (usesKeys = false));
+addEventListener("keydown", ({ key }) => (usesKeys ||= key !== "Escape"));
