@@ -94,12 +94,15 @@ export class Clip {
 
   #draw() {
     const isPlaying = playing === this;
-    const button = { "aria-label": isPlaying ? "Stop the sound" : "Play", onclick: () => (isPlaying ? this.stop() : this.play()) };
+    const button = isPlaying
+      ? { "aria-label": "Stop the sound", onclick: () => this.stop() }
+      : { "aria-label": "Play", onclick: () => this.play() };
+    const frame = { viewBox: `0 -1 ${BARS} 2`, preserveAspectRatio: "none", "aria-hidden": "true" };
     const shape = isPlaying ? "M4 4h8v8H4z" : "M5 3l8 5-8 5z";
     patch(
       this.element,
-      html("button", button, svg("svg", { viewBox: "0 0 16 16" }, svg("path", { d: shape }))),
-      svg("svg.wave", { viewBox: `0 -1 ${BARS} 2`, preserveAspectRatio: "none" }, svg("path", { d: this.#wave() })),
+      html("button", button, svg("svg", { viewBox: "0 0 16 16", "aria-hidden": "true" }, svg("path", { d: shape }))),
+      svg("svg.wave", frame, svg("path", { d: this.#wave() })),
       html("span.length", `${this.#seconds.toFixed(1)} s`),
     );
     this.element.toggleAttribute("data-playing", isPlaying);

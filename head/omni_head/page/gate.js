@@ -62,7 +62,7 @@ export class Gate extends EventTarget {
     this.standIn.replaceChildren(standIn ?? "");
     this.standIn.hidden = !standIn;
     this.content.hidden = Boolean(standIn);
-    if (hadFocus) (standIn ?? this.content).querySelector("textarea, input, button")?.focus();
+    if (hadFocus) (standIn?.querySelector("input, button") ?? this.content.querySelector("[data-first]"))?.focus();
   }
 
   #lock(wasWrong) {
