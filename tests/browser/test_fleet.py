@@ -96,6 +96,7 @@ async def test_updates_leave_the_focus_the_selection_and_the_rows_alone(page, st
     for request_id in ("older", "newer"):
         await send(studio, request_id)
     await page.goto(studio.url)
+    await expect(row(page, "newer")).to_be_visible()
     await page.get_by_label("All", exact=True).focus()
     await page.keyboard.press("Tab")
     await expect(page.locator(".request").first).to_be_focused()

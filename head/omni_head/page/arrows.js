@@ -1,4 +1,4 @@
-// A list marked `data-arrows` is one stop for the Tab key, however long. The arrow keys move among its buttons.
+// A list marked `data-arrows` is one stop for the Tab key. The arrow keys move among its buttons.
 
 const buttonsOf = (list) => [...list.querySelectorAll("button")];
 

@@ -26,7 +26,12 @@ export async function* ask({ id, model, outputs, prompt }, signal) {
   const [request, read] = outputs.includes("image") ? [imageRequest, imagePiece] : [chatRequest, chatPiece];
   const { path, ...fields } = await request(prompt, outputs);
   let isWhole = false;
-  for await (const event of api.events(path, { model, stream: true, return_metrics: true, ...fields }, id, signal)) {
+  for await (const event of api.events(
+    path,
+    { model, stream: true, return_metrics: true, ...fields },
+    id,
+    signal,
+  )) {
     isWhole = Boolean(event.metrics); // They come last.
     yield isWhole ? { metrics: event.metrics[0] } : read(event);
   }
@@ -37,14 +42,21 @@ async function chatRequest({ text, audio, image }, modalities) {
   const content = [];
   if (text) content.push({ type: "text", text });
   if (image) content.push({ type: "image_url", image_url: { url: await dataUrl(image) } });
-  if (audio) content.push({ type: "input_audio", input_audio: { data: (await dataUrl(audio)).split(",").at(-1) } });
+  if (audio)
+    content.push({ type: "input_audio", input_audio: { data: (await dataUrl(audio)).split(",").at(-1) } });
   return { path: "chat/completions", modalities, messages: [{ role: "user", content }] };
 }
 
 function chatPiece({ choices }) {
   const [{ delta, finish_reason: reason }] = choices;
   const { content, reasoning, audio } = delta;
-  return { text: content, reasoning, pcm: audio?.data, transcript: audio?.transcript, isCut: reason === "length" };
+  return {
+    text: content,
+    reasoning,
+    pcm: audio?.data,
+    transcript: audio?.transcript,
+    isCut: reason === "length",
+  };
 }
 
 async function imageRequest({ text, image }) {
@@ -53,7 +65,9 @@ async function imageRequest({ text, image }) {
 }
 
 function imagePiece({ type, step, steps, b64_json: data }) {
-  return type.endsWith(".progress") ? { progress: { step, steps } } : { image: `data:image/png;base64,${data}` };
+  return type.endsWith(".progress")
+    ? { progress: { step, steps } }
+    : { image: `data:image/png;base64,${data}` };
 }
 
 export function dataUrl(blob) {

@@ -19,20 +19,26 @@ export function scaleFor(seconds) {
 
 export function ruler({ step, steps, seconds }) {
   const label = (at) => (seconds < 1 ? `${number(at * 1000)} ms` : `${number(at)} s`);
-  const tick = (_, index) => html("span", { style: { left: `${(100 * index) / steps}%` } }, label(index * step));
+  const tick = (_, index) =>
+    html("span", { style: { left: `${(100 * index) / steps}%` } }, label(index * step));
   return html("span.ruler", Array.from({ length: steps + 1 }, tick));
 }
 
 export function track(chapter, story, scale) {
   const percent = (seconds) => `${(100 * seconds) / scale.seconds}%`;
   const bar = (kind, from, to, title) =>
-    html(`span.${kind}`, { title: `${chapter.stage} ${title}`, style: { left: percent(from), width: percent(to - from) } });
+    html(`span.${kind}`, {
+      title: `${chapter.stage} ${title}`,
+      style: { left: percent(from), width: percent(to - from) },
+    });
   const bars = (leg) => {
     const [waited, ended] = [waitEnd(leg, story), leg.ended_at ?? story.seconds];
     const wait = waited - leg.queued_at;
     return [
-      wait > 0 && bar("wait", leg.queued_at, waited, `waited ${duration(wait)} for ${waitedFor(...leg.waited_for)}`),
-      leg.started_at !== null && bar("run", waited, ended, `ran ${duration(ended - waited)} on ${leg.replica}`),
+      wait > 0 &&
+        bar("wait", leg.queued_at, waited, `waited ${duration(wait)} for ${waitedFor(...leg.waited_for)}`),
+      leg.started_at !== null &&
+        bar("run", waited, ended, `ran ${duration(ended - waited)} on ${leg.replica}`),
       isBroken(leg) && bar("break", ended, ended, howItEnded(leg)),
     ];
   };

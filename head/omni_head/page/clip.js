@@ -101,7 +101,11 @@ export class Clip {
     const shape = isPlaying ? "M4 4h8v8H4z" : "M5 3l8 5-8 5z";
     patch(
       this.element,
-      html("button", button, svg("svg", { viewBox: "0 0 16 16", "aria-hidden": "true" }, svg("path", { d: shape }))),
+      html(
+        "button",
+        button,
+        svg("svg", { viewBox: "0 0 16 16", "aria-hidden": "true" }, svg("path", { d: shape })),
+      ),
       svg("svg.wave", frame, svg("path", { d: this.#wave() })),
       html("span.length", `${this.#seconds.toFixed(1)} s`),
     );

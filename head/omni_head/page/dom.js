@@ -62,7 +62,8 @@ function update(old, fresh) {
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
     const value = fresh.getAttribute(name);
     if (name === "tabindex" || value === old.getAttribute(name)) continue; // arrows.js sets the first.
-    if (name === "style") old.style.cssText = fresh.style.cssText; // The page's policy forbids the attribute.
+    if (name === "style")
+      old.style.cssText = fresh.style.cssText; // The page's policy forbids the attribute.
     else if (value === null) old.removeAttribute(name);
     else old.setAttribute(name, value);
   }

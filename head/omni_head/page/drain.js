@@ -8,7 +8,10 @@ const [dialog, confirm] = [byId("drain"), byId("drain-confirm")];
 export function askToDrain(replica, stage) {
   const isLast = !stage.replicas.some((other) => other.id !== replica.id && other.status === "up");
   say(byId("drain-title"), `Drain ${replica.id}?`);
-  say(byId("drain-warning"), isLast && `No other replica of ${stage.name} is up. Requests will wait for one, or fail.`);
+  say(
+    byId("drain-warning"),
+    isLast && `No other replica of ${stage.name} is up. Requests will wait for one, or fail.`,
+  );
   say(byId("drain-error"), null);
   confirm.onclick = () => drain(replica.id);
   dialog.showModal();
@@ -21,8 +24,12 @@ async function drain(id) {
     dialog.close();
   } catch (error) {
     const isRefused = error instanceof Refusal;
-    say(byId("drain-error"), isRefused ? `Not drained: ${error.message}` : "The head did not answer. Try again.");
+    say(
+      byId("drain-error"),
+      isRefused ? `Not drained: ${error.message}` : "The head did not answer. Try again.",
+    );
   } finally {
     confirm.disabled = false;
+    if (dialog.open) confirm.focus();
   }
 }

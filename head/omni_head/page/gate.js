@@ -49,7 +49,8 @@ export class Gate extends EventTarget {
     } catch (error) {
       if (error.status === 401) this.#lock(hadKey);
       else if (error.status === 403) this.#show("forbidden", this.#whyForbidden());
-      else if (error instanceof Refusal || error instanceof Silence) [this.phase, this.problem] = ["away", error];
+      else if (error instanceof Refusal || error instanceof Silence)
+        [this.phase, this.problem] = ["away", error];
       else reportError(error); // The page's own fault, which the next answer may not meet.
     }
     this.content.classList.toggle("stale", this.phase === "away");
@@ -62,7 +63,8 @@ export class Gate extends EventTarget {
     this.standIn.replaceChildren(standIn ?? "");
     this.standIn.hidden = !standIn;
     this.content.hidden = Boolean(standIn);
-    if (hadFocus) (standIn?.querySelector("input, button") ?? this.content.querySelector("[data-first]"))?.focus();
+    if (hadFocus)
+      (standIn?.querySelector("input, button") ?? this.content.querySelector("[data-first]"))?.focus();
   }
 
   #lock(wasWrong) {
@@ -100,7 +102,11 @@ export class Gate extends EventTarget {
       html(
         "p.quiet",
         "This head has no admin key, so it shows its fleet only on loopback, and not through a proxy. ",
-        ["Open the page at localhost on the head’s machine, or start it with ", html("code", "--admin-key"), "."],
+        [
+          "Open the page at localhost on the head’s machine, or start it with ",
+          html("code", "--admin-key"),
+          ".",
+        ],
       ),
       html("button", { type: "button", onclick: () => this.refresh() }, "Try again"),
     );

@@ -6,7 +6,7 @@ import { layered } from "./layout.js";
 import { stageCard } from "./stage.js";
 import { counted } from "./words.js";
 
-const ARROW = 7;
+const ARROW = 6;
 
 let layers = [];
 
@@ -14,7 +14,10 @@ export function showGraph(fleet) {
   layers = layered(fleet.stages);
   const view = ({ key, stage }) =>
     stage ? stageCard(stage, stage.name === fleet.bottleneck) : html("div.lane", { "data-key": key });
-  patch(byId("layers"), layers.map((layer) => html("div.layer", layer.map(view))));
+  patch(
+    byId("layers"),
+    layers.map((layer) => html("div.layer", layer.map(view))),
+  );
   patch(byId("verdict"), verdict(fleet));
   drawEdges();
 }
@@ -23,7 +26,8 @@ function verdict({ stages, bottleneck }) {
   const missing = stages.filter((stage) => !stage.replicas.some((replica) => replica.status === "up"));
   if (missing.length) return `No replica is up for ${missing.map((stage) => stage.name).join(", ")}.`;
   const stage = stages.find(({ name }) => name === bottleneck);
-  if (!stage) return stages.some((each) => each.running || each.queued) ? "No stage is a bottleneck." : "Idle.";
+  if (!stage)
+    return stages.some((each) => each.running || each.queued) ? "No stage is a bottleneck." : "Idle.";
   return [
     html("strong", stage.name),
     ` is the bottleneck, with ${counted(Math.round(stage.demand), "request")} for ${counted(stage.slots, "slot")}.`,
@@ -49,12 +53,13 @@ function drawEdges() {
   const edge = (source, target) => {
     const [from, to] = [source, target].map(({ key }) => extentOf(elements.get(key)));
     const bendFrom = extentOf(elements.get(source.key).parentElement).end;
-    const bendTo = extentOf(elements.get(target.key).parentElement).start - ARROW;
-    const half = (bendFrom + bendTo) / 2;
+    const bendTo = extentOf(elements.get(target.key).parentElement).start - ARROW - 2;
+    const reach = (bendTo - bendFrom) * 0.8;
     const tip = target.stage ? to.start - 2 : to.end;
     const line = [
       `M ${point(from.end, from.middle)} L ${point(bendFrom, from.middle)}`,
-      `C ${point(half, from.middle)} ${point(half, to.middle)} ${point(bendTo, to.middle)}`,
+      `C ${point(bendFrom + reach, from.middle)} ${point(bendTo - reach, to.middle)}`,
+      point(bendTo, to.middle),
       `L ${point(tip, to.middle)}`,
     ];
     const barb = (side) => point(tip - ARROW, to.middle + side * ARROW * 0.7);
@@ -62,7 +67,10 @@ function drawEdges() {
     const ends = { "data-from": source.origin, "data-to": target.stage?.name };
     return svg("path", { d: line.join(" "), style: colourOf(source.origin), ...ends });
   };
-  patch(byId("edges"), layers.flat().map((node) => node.sources.map((source) => edge(source, node))));
+  patch(
+    byId("edges"),
+    layers.flat().map((node) => node.sources.map((source) => edge(source, node))),
+  );
 }
 
 new ResizeObserver(drawEdges).observe(byId("layers"));

@@ -28,6 +28,7 @@ export function layered(stages) {
 
   // Few edges cross if each node lies near the middle of its sources.
   let previous = [];
-  const middle = ({ sources }) => sources.reduce((sum, each) => sum + previous.indexOf(each) / sources.length, 0);
+  const middle = ({ sources }) =>
+    sources.reduce((sum, each) => sum + previous.indexOf(each) / sources.length, 0);
   return layers.map((layer) => (previous = [...layer.values()].sort((a, b) => middle(a) - middle(b))));
 }

@@ -34,7 +34,7 @@ const playgroundGate = new Gate({
   root: byId("playground"),
   door: api,
   purpose: "use the playground",
-  everyMs: 5000,
+  everyMs: 3000,
   async load() {
     const { data: models } = await api.json("models");
     showName(models[0].id);

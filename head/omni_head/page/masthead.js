@@ -26,5 +26,9 @@ function badges({ ready, draining, silent_heads: silent }) {
 
 function census({ stages, heads }) {
   const up = stages.flatMap((stage) => stage.replicas).filter((replica) => replica.status === "up");
-  return [counted(stages.length, "stage"), `${counted(up.length, "replica")} up`, counted(heads, "head")].join(" · ");
+  return [
+    counted(stages.length, "stage"),
+    `${counted(up.length, "replica")} up`,
+    counted(heads, "head"),
+  ].join(" · ");
 }

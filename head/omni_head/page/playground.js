@@ -9,8 +9,14 @@ import { Turn } from "./turn.js";
 const MOST_TURNS = 20;
 const LONGEST_RECORDING_S = 300;
 
-const [turns, textBox, speakButton, attachButton, fileInput, sendButton] =
-  ["turns", "prompt", "speak", "attach", "file", "send"].map(byId);
+const [turns, textBox, speakButton, attachButton, fileInput, sendButton] = [
+  "turns",
+  "prompt",
+  "speak",
+  "attach",
+  "file",
+  "send",
+].map(byId);
 
 let models = [];
 let answers = [];
@@ -21,17 +27,26 @@ let complaint = null;
 
 export function offerModels(offered) {
   models = offered;
-  patch(byId("model"), models.map(({ id }) => html("option", { "data-key": id, value: id }, id)));
+  patch(
+    byId("model"),
+    models.map(({ id }) => html("option", { "data-key": id, value: id }, id)),
+  );
   byId("model").hidden = models.length < 2;
   answers = answersOf(models[0]);
   const choice = ({ label }, index) =>
-    html("label", { "data-key": label }, html("input", { type: "radio", name: "answer", checked: !index }), label);
+    html(
+      "label",
+      { "data-key": label },
+      html("input", { type: "radio", name: "answer", checked: !index }),
+      label,
+    );
   patch(byId("answers"), answers.map(choice));
   byId("answers").hidden = answers.length < 2;
   draw();
 }
 
-const chosen = () => answers[[...byId("answers").querySelectorAll("input")].findIndex((input) => input.checked)];
+const chosen = () =>
+  answers[[...byId("answers").querySelectorAll("input")].findIndex((input) => input.checked)];
 const takes = (kind) => chosen()?.from.includes(kind) ?? false;
 const kindOf = (file) => (file.type.startsWith("image/") ? "image" : "audio");
 
@@ -110,7 +125,10 @@ async function speak() {
     isWanted = false;
     recording.stop();
   };
-  const clock = setInterval(() => (recording.seconds() < LONGEST_RECORDING_S ? draw() : recording.stop()), 250);
+  const clock = setInterval(
+    () => (recording.seconds() < LONGEST_RECORDING_S ? draw() : recording.stop()),
+    250,
+  );
   setActivity({ phase: "recording", finish: recording.stop, seconds: recording.seconds, cancel });
   const sound = await recording.sound;
   clearInterval(clock);

@@ -20,8 +20,14 @@ export function stageCard(stage, isBottleneck) {
   ].filter(Boolean);
   return html(
     "article.stage",
-    { "data-key": name, "data-bottleneck": isBottleneck, "aria-label": `Stage ${name}`, style: colourOf(name) },
-    html("header", html("h3.named", { title: name }, name), isBottleneck && html("span.badge.warn", "bottleneck")),
+    {
+      "data-key": name,
+      "data-bottleneck": isBottleneck,
+      "aria-label": `Stage ${name}`,
+      style: colourOf(name),
+    },
+    html("h3.named", { title: name }, name),
+    isBottleneck && html("span.badge", "bottleneck"),
     html("p.engine", { title: stage.model ?? stage.engine }, engine),
     html(
       "div.load",
@@ -31,7 +37,11 @@ export function stageCard(stage, isBottleneck) {
     historyChart(stage),
     replicas.length > MOST_ROWS && replicaMap(replicas),
     replicas.length
-      ? html("ul.replicas", { "data-arrows": true }, replicas.map((replica) => replicaRow(replica, stage)))
+      ? html(
+          "ul.replicas",
+          { "data-arrows": true },
+          replicas.map((replica) => replicaRow(replica, stage)),
+        )
       : html("p.none", "No replica. Start one with ", html("code", `omni-replica … --stage ${name}`)),
     html(
       "footer",
@@ -48,12 +58,24 @@ function historyChart({ name, running, queued, slots }) {
   histories.set(name, history);
   const most = Math.max(1, slots, ...history.map((each) => each.running + each.queued));
   const columns = (bottom, top) =>
-    history.map((each, index) => `M${SAMPLES - history.length + index + 0.5} ${-bottom(each)}V${-top(each)}`).join("");
+    history
+      .map((each, index) => `M${SAMPLES - history.length + index + 0.5} ${-bottom(each)}V${-top(each)}`)
+      .join("");
   return svg(
     "svg.history",
     { viewBox: `0 ${-most} ${SAMPLES} ${most}`, preserveAspectRatio: "none", "aria-hidden": "true" },
-    svg("path.ran", { d: columns(() => 0, (each) => each.running) }),
-    svg("path.waited", { d: columns((each) => each.running, (each) => each.running + each.queued) }),
+    svg("path.ran", {
+      d: columns(
+        () => 0,
+        (each) => each.running,
+      ),
+    }),
+    svg("path.waited", {
+      d: columns(
+        (each) => each.running,
+        (each) => each.running + each.queued,
+      ),
+    }),
   );
 }
 
@@ -67,7 +89,9 @@ function replicaRow(replica, stage) {
     { "data-key": id, "data-status": status, style: fullness(replica) },
     html(
       "span.id",
-      { title: `${id}\n${status} on ${replica.host}, process ${replica.pid}\n${number(replica.served)} served` },
+      {
+        title: `${id}\n${status} on ${replica.host}, process ${replica.pid}\n${number(replica.served)} served`,
+      },
       id.replace(`${stage.name}-`, ""),
     ),
     status === "up"
@@ -95,6 +119,12 @@ function replicaMap(replicas) {
       style: fullness(replica),
       onclick: ({ target }) => target.closest(".stage").querySelectorAll(".replica button")[index].focus(),
     });
-  const counts = [...Map.groupBy(replicas, ({ status }) => status)].map(([status, all]) => `${all.length} ${status}`);
-  return html("div.map", html("div.tiles", { "aria-hidden": "true" }, replicas.map(tile)), html("p", counts.join(", ")));
+  const counts = [...Map.groupBy(replicas, ({ status }) => status)].map(
+    ([status, all]) => `${all.length}\u00a0${status}`,
+  );
+  return html(
+    "div.map",
+    html("div.tiles", { "aria-hidden": "true" }, replicas.map(tile)),
+    html("p", counts.join(", ")),
+  );
 }

@@ -29,7 +29,9 @@ export async function openStoryOf(id) {
 export async function followStory() {
   const story = told;
   if (!dialog.open || story?.outcome !== "live") return;
-  const stories = await storiesOf(story.id).catch((error) => (error.status === 404 ? [] : Promise.reject(error)));
+  const stories = await storiesOf(story.id).catch((error) =>
+    error.status === 404 ? [] : Promise.reject(error),
+  );
   if (told === story) tell(findAgain(story, stories) ?? { ...story, outcome: "forgotten" });
 }
 
@@ -67,34 +69,62 @@ function eventTable(story) {
     [...eventsOf(chapter, story)].map((event) => ({ ...event, stage: chapter.stage })),
   );
   const row = ({ at, stage, text, isBad }) =>
-    html("tr", { "data-bad": isBad }, html("td", `${at.toFixed(3)} s`), html("td", stageName(stage)), html("td", text));
+    html(
+      "tr",
+      { "data-bad": isBad },
+      html("td", `${at.toFixed(3)} s`),
+      html("td", stageName(stage)),
+      html("td", text),
+    );
   return html("table.events", html("tbody", events.sort((a, b) => a.at - b.at).map(row)));
 }
 
 function* eventsOf(chapter, story) {
   for (const leg of chapter.legs) {
     const wait = waitEnd(leg, story) - leg.queued_at;
-    if (wait > 0) yield { at: leg.queued_at, text: `waited ${duration(wait)} for ${waitedFor(...leg.waited_for)}` };
+    if (wait > 0)
+      yield { at: leg.queued_at, text: `waited ${duration(wait)} for ${waitedFor(...leg.waited_for)}` };
     if (leg.started_at === null) continue;
-    yield { at: leg.started_at, text: `started on ${leg.replica}${leg.attempt > 1 ? ` (attempt ${leg.attempt})` : ""}` };
+    yield {
+      at: leg.started_at,
+      text: `started on ${leg.replica}${leg.attempt > 1 ? ` (attempt ${leg.attempt})` : ""}`,
+    };
     if (leg.ending) yield { at: leg.ended_at, text: howItEnded(leg), isBad: isBroken(leg) };
   }
-  if (chapter.waiting_for) yield { at: story.seconds, text: `now waits for ${waitedFor(chapter.waiting_for)}` };
+  if (chapter.waiting_for)
+    yield { at: story.seconds, text: `now waits for ${waitedFor(chapter.waiting_for)}` };
   else if (!chapter.legs.length) yield { at: story.seconds, text: "was never reached" };
 }
 
 function measureTable(chapters) {
   const row = (label, cellOf) => {
     const cells = chapters.map(({ metrics, legs }) => (legs.length ? cellOf(metrics) : ""));
-    return cells.some(Boolean) && html("tr", html("th", { scope: "row" }, label), cells.map((cell) => html("td", cell)));
+    return (
+      cells.some(Boolean) &&
+      html(
+        "tr",
+        html("th", { scope: "row" }, label),
+        cells.map((cell) => html("td", cell)),
+      )
+    );
   };
-  const handoff = (each) => `${size(each.bytes)} from ${each.source} in ${duration(each.seconds)} (${each.transport})`;
+  const handoff = (each) =>
+    `${size(each.bytes)} from ${each.source} in ${duration(each.seconds)} (${each.transport})`;
   return html(
     "table.measures",
-    html("thead", html("tr", html("td"), chapters.map(({ stage }) => html("th", { scope: "col" }, stageName(stage))))),
+    html(
+      "thead",
+      html(
+        "tr",
+        html("td"),
+        chapters.map(({ stage }) => html("th", { scope: "col" }, stageName(stage))),
+      ),
+    ),
     html(
       "tbody",
-      MEASURES.map(([field, label, write]) => row(label, (all) => (all[field] === null ? "" : write(all[field])))),
+      MEASURES.map(([field, label, write]) =>
+        row(label, (all) => (all[field] === null ? "" : write(all[field]))),
+      ),
       row("received", ({ handoffs }) => handoffs.map(handoff).join("\n")),
     ),
   );

@@ -26,7 +26,9 @@ export async function fetchTimeline() {
     filter === "all" && admin.json(`stories?limit=${ROWS}`),
   ]);
   if (!latest) return { filter, pinned: [], others: troubled.stories };
-  const pinned = troubled.stories.filter((story) => troubled.now - story.admitted_at - story.seconds < PINNED_S);
+  const pinned = troubled.stories.filter(
+    (story) => troubled.now - story.admitted_at - story.seconds < PINNED_S,
+  );
   const repeats = pinned.map((story) => findAgain(story, latest.stories));
   return { filter, pinned, others: latest.stories.filter((story) => !repeats.includes(story)) };
 }
@@ -40,9 +42,11 @@ export function showTimeline({ filter, pinned, others }, stages) {
   shown = { filter, rows };
 
   const scale = scaleFor(Math.max(0, ...rows.map((row) => row.seconds)));
-  const views = (isPinned) => rows.filter((row) => row.isPinned === isPinned).map((row) => rowView(row, scale));
+  const views = (isPinned) =>
+    rows.filter((row) => row.isPinned === isPinned).map((row) => rowView(row, scale));
   const [above, below] = [views(true), views(false)];
-  const nothing = filter === "all" ? "No requests yet. Try the playground." : "No request has failed or moved.";
+  const nothing =
+    filter === "all" ? "No requests yet. Try the playground." : "No request has failed or moved.";
   patch(
     list,
     above.length > 0 && [html("li.heading", "Failed or moved lately"), above],
@@ -59,7 +63,9 @@ export function showTimeline({ filter, pinned, others }, stages) {
 /** While someone is about to choose a row, the rows keep their places. */
 function isInUse() {
   const isPointedAt = matchMedia("(hover: hover)").matches && list.matches(":hover");
-  return isPressed || isPointedAt || byId("story").open || (usesKeys && list.contains(document.activeElement));
+  return (
+    isPressed || isPointedAt || byId("story").open || (usesKeys && list.contains(document.activeElement))
+  );
 }
 
 function keyed(stories) {
@@ -80,7 +86,10 @@ function rowView(story, scale) {
       { "data-outcome": story.outcome, onclick: () => openStory(story) },
       html("span.time", timeOfDay(story.admitted_at)),
       html("span.id", { title: story.id }, story.id),
-      html("span.tracks", story.stages.map((chapter) => track(chapter, story, scale))),
+      html(
+        "span.tracks",
+        story.stages.map((chapter) => track(chapter, story, scale)),
+      ),
       html("span.seconds", duration(story.seconds)),
       outcomeBadge(story),
     ),

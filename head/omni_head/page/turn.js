@@ -34,7 +34,8 @@ export class Turn {
     try {
       await this.#showPrompt();
       for await (const piece of ask(this.request, this.#stopper.signal)) {
-        if (!notes.length && (piece.text || piece.pcm || piece.image)) notes.push(`first output in ${elapsed()}`);
+        if (!notes.length && (piece.text || piece.pcm || piece.image))
+          notes.push(`first output in ${elapsed()}`);
         this.#show(piece);
       }
       notes.push(`done in ${elapsed()}`);
@@ -82,7 +83,8 @@ export class Turn {
 
   #showFooter(notes) {
     const stages = Object.entries(this.#metrics).filter(([, { run_s }]) => run_s !== null);
-    const stage = ([name, { run_s }]) => html("span.named", { style: colourOf(name) }, `${name} ${duration(run_s)}`);
+    const stage = ([name, { run_s }]) =>
+      html("span.named", { style: colourOf(name) }, `${name} ${duration(run_s)}`);
     patch(
       this.#footer,
       stages.length > 0 && html("p.stages", stages.map(stage)),
