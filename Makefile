@@ -7,7 +7,8 @@ PROTOC = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Ipr
 ISOLATED = HF_HUB_OFFLINE=1 unshare --net --pid --mount-proc --kill-child \
 	sh -c 'ip link set lo up && "$$@"; exit' sh $(BIN)/python -m
 
-.PHONY: install demo test test-models test-faults test-install test-cluster test-monitoring test-docs test-ray test-vllm test-gpu simulate lint proto bench bench-routing bench-gpu pins
+.PHONY: install demo lint proto pins simulate bench bench-routing bench-gpu test test-models test-browser \
+	test-faults test-install test-cluster test-monitoring test-docs test-ray test-vllm test-gpu
 
 install: .venv/installed
 
@@ -27,6 +28,10 @@ test: install
 
 test-models: install
 	$(BIN)/pytest tests/diffusion tests/omni
+
+# Needs chromium on the PATH.
+test-browser: install
+	$(BIN)/pytest tests/browser
 
 # Needs etcd and iproute2 on the PATH, and root.
 test-faults: install
