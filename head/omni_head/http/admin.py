@@ -1,32 +1,14 @@
-"""The routes that describe the head and its fleet."""
+"""The probes, and the routes that size the fleet."""
 
-import math
-import time
-from collections.abc import Iterable
-from contextlib import suppress
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 from aiohttp import web
 
-from omni_head.core.tally import StageReading
 from omni_head.http.bodies import read_object
 from omni_head.http.exchange import Exchange, json_response
-from omni_head.reports import SUMMED, Row
-from omni_head.telemetry.recorder import REMEMBERED
 from omni_head.validation import Strict, convert
-from omni_pipeline.errors import InvalidRequest, NotFound, PipelineError, brief
-from omni_pipeline.spec import StageSpec
-
-_STARTED_AT = int(time.time())
-_SATURATED = 0.95
-_MAX_STORIES = 500
-
-
-class _Which(Strict):
-    id: str | None = None
-    limit: Annotated[int, msgspec.Meta(ge=1, le=_MAX_STORIES)] = 50
-    troubled: bool = False
+from omni_pipeline.errors import NotFound, PipelineError
 
 
 class _Size(Strict):
@@ -44,61 +26,6 @@ async def ready(exchange: Exchange) -> web.Response:
     return json_response(content, 200 if is_ready else 503)
 
 
-async def models(exchange: Exchange) -> web.Response:
-    return json_response({"object": "list", "data": [_model(exchange, name) for name in exchange.models]})
-
-
-async def model(exchange: Exchange, name: str) -> web.Response:
-    exchange.check_model(name)
-    return json_response(_model(exchange, name))
-
-
-async def replicas(exchange: Exchange) -> web.Response:
-    reports = await exchange.siblings.gather("replicas")
-    return json_response({"replicas": _merged(reports.values()), **_silent(exchange, reports)})
-
-
-async def fleet(exchange: Exchange) -> web.Response:
-    head, reports = exchange.head, await exchange.siblings.gather("fleet")
-    members = _merged(report["replicas"] for report in reports.values())
-    readings = [msgspec.convert(report["stages"], dict[str, StageReading]) for report in reports.values()]
-    stages = [
-        _stage(stage, [each[stage.name] for each in readings], members) for stage in head.pipeline.stages
-    ]
-    busiest = max(stages, key=_pressure)
-    content = {
-        "pipeline": head.pipeline.name,
-        "ready": not (head.missing_stages or head.is_draining),
-        "draining": head.is_draining,
-        "heads": exchange.siblings.count,
-        "bottleneck": busiest["name"] if _pressure(busiest) >= _SATURATED else None,
-        "stages": stages,
-    }
-    return json_response(content | _silent(exchange, reports))
-
-
-async def stories(exchange: Exchange) -> web.Response:
-    try:
-        which = msgspec.convert(dict(exchange.http.query), _Which, strict=False)
-    except msgspec.ValidationError as error:
-        raise InvalidRequest(f"the query is wrong: {brief(error)}") from None
-    reports = await exchange.siblings.gather("stories", which.id, which.troubled, which.limit)
-    rows = [row | {"head": index} for index, report in reports.items() for row in report]
-    if which.id is not None and not rows:
-        raise NotFound(
-            f'there is no request "{brief(which.id)}" here; a head knows those that it admitted: '
-            f"the live ones, its last {REMEMBERED:,}, and its last {REMEMBERED:,} that failed or moved"
-        )
-    rows.sort(key=lambda row: -row["admitted_at"])
-    return json_response({"now": time.time(), "stories": rows[: which.limit], **_silent(exchange, reports)})
-
-
-async def requests(exchange: Exchange) -> web.Response:
-    reports = await exchange.siblings.gather("requests")
-    live = [row for report in reports.values() for row in report]
-    return json_response({"requests": live, **_silent(exchange, reports)})
-
-
 async def drain(exchange: Exchange, replica_id: str) -> web.Response:
     await exchange.head.drain_replica(replica_id)
     return json_response({"id": replica_id, "status": "draining"}, 202)
@@ -112,54 +39,3 @@ async def scale(exchange: Exchange, stage: str) -> web.Response:
     size = convert(read_object(await exchange.read()), _Size).replicas
     before = await exchange.siblings.scale(stage, None if size == "auto" else size)
     return json_response({"stage": stage, "replicas": size, "before": before}, 202)
-
-
-def _merged(reports: Iterable[list[Row]]) -> list[Row]:
-    rows: dict[str, Row] = {}
-    for report in reports:
-        for row in report:
-            if (first := rows.setdefault(row["id"], row)) is not row:
-                first.update({field: first[field] + row[field] for field in SUMMED})
-    return list(rows.values())
-
-
-def _stage(stage: StageSpec, readings: list[StageReading], members: list[Row]) -> Row:
-    """Each head counts its own requests, and sees all the replicas."""
-    summed = ("queued", "running", "demand", "replicas_needed", "failovers")
-    return {
-        "name": stage.name,
-        "engine": stage.engine,
-        "model": stage.model,
-        "inputs": stage.inputs,
-        "accepts": stage.accepts,
-        "final_output_type": stage.final_output_type,
-        **{field: round(sum(getattr(each, field) for each in readings), 2) for field in summed},
-        "slots": readings[0].slots,
-        "evictions": readings[0].evictions,
-        "replicas": [member for member in members if member["stage"] == stage.name],
-    }
-
-
-def _pressure(stage: Row) -> float:
-    """The work that it could get on with, over what it can run at once."""
-    return float(stage["demand"] / stage["slots"] if stage["slots"] else stage["demand"] and math.inf)
-
-
-def _model(exchange: Exchange, name: str) -> dict[str, Any]:
-    """`outputs` is our own: for each kind of prompt that the pipeline takes, what it can answer with."""
-    outputs = {}
-    for given in ("text", "audio", "image"):
-        with suppress(InvalidRequest):
-            outputs[given] = exchange.planner.final_outputs(given)
-    return {
-        "id": name,
-        "object": "model",
-        "created": _STARTED_AT,
-        "owned_by": "omnifleet",
-        "outputs": outputs,
-    }
-
-
-def _silent(exchange: Exchange, reports: dict[int, Any]) -> Row:
-    silent = [index for index in range(exchange.siblings.count) if index not in reports]
-    return {"silent_heads": silent} if silent else {}

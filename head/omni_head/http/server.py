@@ -12,7 +12,19 @@ from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
 from omni_head.control.orders import ORDERS
-from omni_head.http import admin, audio, chat, completions, control, embeddings, images, metrics, page
+from omni_head.http import (
+    admin,
+    audio,
+    chat,
+    completions,
+    control,
+    embeddings,
+    images,
+    metrics,
+    models,
+    overview,
+    page,
+)
 from omni_head.http.doors import Doors
 from omni_head.http.errors import error_response
 from omni_head.http.exchange import Exchange
@@ -39,17 +51,17 @@ ROUTES: dict[str, tuple[str, Handler]] = {
     "/v1/images/edits": ("POST", images.edit),
     "/v1/audio/speech": ("POST", audio.speech),
     "/v1/audio/transcriptions": ("POST", audio.transcription),
-    "/v1/models": ("GET", admin.models),
-    "/v1/models/(.+)": ("GET", admin.model),
+    "/v1/models": ("GET", models.models),
+    "/v1/models/(.+)": ("GET", models.model),
     "/": ("GET", page.index),
     "/page/([^/]+)": ("GET", page.file),
     "/health": ("GET", admin.health),
     "/ready": ("GET", admin.ready),
     "/metrics": ("GET", metrics.metrics),
-    "/admin/replicas": ("GET", admin.replicas),
-    "/admin/fleet": ("GET", admin.fleet),
-    "/admin/requests": ("GET", admin.requests),
-    "/admin/stories": ("GET", admin.stories),
+    "/admin/replicas": ("GET", overview.replicas),
+    "/admin/fleet": ("GET", overview.fleet),
+    "/admin/requests": ("GET", overview.requests),
+    "/admin/stories": ("GET", overview.stories),
     "/admin/replicas/([^/]+)/drain": ("POST", admin.drain),
     "/admin/stages/([^/]+)/scale": ("POST", admin.scale),
     "/admin/is_paused": ("GET", control.is_paused),
