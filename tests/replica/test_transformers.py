@@ -1,12 +1,13 @@
 import asyncio
 from collections import Counter
+from unittest.mock import Mock
 
 import pytest
 import torch
 from transformers import AutoTokenizer
 
-from omni_pipeline import Message, Prompt, SamplingParams
-from omni_replica.engines.answer import Answer
+from omni_pipeline import InvalidRequest, Message, Prompt, SamplingParams
+from omni_replica.engines.answer import Answer, refuse_if_far_too_long
 from omni_replica.engines.sampler import Draw, choose
 from omni_replica.engines.transformers import Transformers
 from omni_wire import messages as wire
@@ -139,3 +140,11 @@ def test_draws_follow_the_distribution_that_the_parameters_describe(params, shar
     counts = Counter(choose(logits.expand(3000, -1), draws).tolist())
     assert [counts[token] / 3000 for token in order] == pytest.approx(shares, abs=0.025)
     assert all(counts[token] == 0 for token, share in zip(order, shares, strict=True) if share == 0)
+
+
+def test_a_prompt_far_past_the_context_is_refused_before_most_of_it_is_counted(folder):
+    tokenizer = Mock(wraps=AutoTokenizer.from_pretrained(folder))
+    with pytest.raises(InvalidRequest, match="far longer than 8192 tokens"):
+        refuse_if_far_too_long(tokenizer, "語" * 800_000, 8192)
+    assert sum(len(call.args[0]) for call in tokenizer.encode.call_args_list) < 50_000
+    refuse_if_far_too_long(Mock(encode=str.split), "incomprehensibilities " * 8192, 8192)

@@ -9,6 +9,7 @@ import transformers
 from jinja2 import TemplateError
 
 from omni_pipeline import Audio, Image, InvalidRequest, Message, Prompt, hub
+from omni_replica.engines.answer import refuse_if_far_too_long
 from omni_replica.engines.weights import load_processor
 
 # The model was trained to speak only after this.
@@ -17,7 +18,6 @@ SYSTEM = (
     "auditory and visual inputs, as well as generating text and speech."
 )
 _SHORTEST_SOUND_S = 0.05
-_MAX_CHARS_PER_TOKEN = 100
 
 
 class Reader:
@@ -37,8 +37,7 @@ class Reader:
         text = prompt.text or self.tokenizer.decode(prompt.token_ids)
         if prompt.messages:
             text, media = self._render(prompt)
-        if len(text) > self._context * _MAX_CHARS_PER_TOKEN:
-            raise InvalidRequest(f"the prompt is far longer than {self._context} tokens")
+        refuse_if_far_too_long(self.tokenizer, text, self._context)
         for mark, kind in ((self.tokenizer.vision_bos_token, Image), (self.tokenizer.audio_bos_token, Audio)):
             if media and text.count(mark) != sum(isinstance(each, kind) for each in media):
                 raise InvalidRequest(f"the prompt must have {mark} once for each such attachment")

@@ -1,6 +1,7 @@
 """How long a language model may go on, and the text that its tokens make."""
 
 from collections.abc import Collection, Sequence
+from itertools import accumulate
 from typing import Any
 
 from omni_pipeline import InvalidRequest, SamplingParams
@@ -11,10 +12,26 @@ from omni_replica.text import StopFilter
 _CONTEXT_TOKENS = 8
 _MAX_CHARACTER_TOKENS = 16
 _DEFAULT_COMPLETION_TOKENS = 16  # As OpenAI's. A base model seldom stops by itself.
+_USUAL_BYTES_PER_TOKEN = 6
+_MAX_CHARS_PER_TOKEN = 100
+_SLICE_CHARS = 16_384
 
 
 def prompt_field(request: Request) -> str:
     return "messages" if request.prompt.messages else "prompt"
+
+
+def refuse_if_far_too_long(tokenizer: Any, text: str, context: int, param: str | None = None) -> None:
+    """Call it before `encode`, which takes some 200 bytes for each token, and holds up other streams.
+
+    A text that looks too long is counted in slices, and only as far as is needed to be sure.
+    """
+    if len(text.encode()) <= context * _USUAL_BYTES_PER_TOKEN:
+        return
+    slices = (text[at : at + _SLICE_CHARS] for at in range(0, len(text), _SLICE_CHARS))
+    counts = accumulate(len(tokenizer.encode(each)) for each in slices)
+    if len(text) > context * _MAX_CHARS_PER_TOKEN or any(count > 2 * context for count in counts):
+        raise InvalidRequest(f"the prompt is far longer than {context} tokens", param=param)
 
 
 def room_for(request: Request, prompt_tokens: int, context: int) -> int:

@@ -7,11 +7,11 @@ from msgspec import Meta
 
 from omni_pipeline import Chunk, InvalidRequest, PipelineError, Prompt, hub
 from omni_replica import Request, Stage
+from omni_replica.engines.answer import refuse_if_far_too_long
 from omni_replica.engines.weights import Dtype, describe_model, load_model, load_processor, loaded_revision
 
 Pooling = Literal["mean", "cls", "last"]
 _POOLING_NAMES: dict[str, Pooling] = {"mean": "mean", "cls": "cls", "lasttoken": "last"}
-_MAX_CHARS_PER_TOKEN = 100
 
 
 class Embedder(Stage):
@@ -58,9 +58,9 @@ class Embedder(Stage):
 
     def _encode(self, request: Request) -> list[int]:
         prompt, vocabulary = request.whole_prompt, self.model.get_input_embeddings().num_embeddings
-        text = prompt.latest_text[: self._context * _MAX_CHARS_PER_TOKEN + 1]
-        tokens: list[int] = list(prompt.token_ids) or self._tokenizer.encode(text)
-        if not 0 < len(tokens) <= self._context or text != prompt.latest_text:
+        refuse_if_far_too_long(self._tokenizer, prompt.latest_text, self._context, "input")
+        tokens: list[int] = list(prompt.token_ids) or self._tokenizer.encode(prompt.latest_text)
+        if not 0 < len(tokens) <= self._context:
             raise InvalidRequest(f"the input must have from 1 to {self._context} tokens", param="input")
         if max(tokens) >= vocabulary:
             raise InvalidRequest(f"token ids must be from 0 to {vocabulary - 1}", param="input")

@@ -8,12 +8,11 @@ from msgspec import Meta
 
 from omni_pipeline import Chunk, InvalidRequest, Message, PipelineError, Prompt, SamplingParams
 from omni_replica import Request, Stage
-from omni_replica.engines.answer import Answer, prompt_field, room_for
+from omni_replica.engines.answer import Answer, prompt_field, refuse_if_far_too_long, room_for
 from omni_replica.engines.openai_format import template_messages
 from omni_replica.engines.weights import Dtype, describe_model, load_model, load_processor, loaded_revision
 
 _DEFAULT_CONTEXT = 4096
-_MAX_CHARS_PER_TOKEN = 100
 
 
 class Transformers(Stage):
@@ -104,8 +103,7 @@ class Transformers(Stage):
             asked = self._instruction.replace("{}", request.whole_prompt.latest_text)
             messages = (*messages[:-1], Message("user", asked))
         text = self._render(messages) if messages else request.whole_prompt.text
-        if len(text) > self._context * _MAX_CHARS_PER_TOKEN:  # Not worth holding up other streams to count.
-            raise InvalidRequest(f"the prompt is far longer than {self._context} tokens", param=field)
+        refuse_if_far_too_long(self._tokenizer, text, self._context, field)
         tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=not messages)
         if not tokens:
             raise InvalidRequest("the prompt is empty", param=field)
