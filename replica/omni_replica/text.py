@@ -11,6 +11,8 @@ _BOUNDARY = re.compile(r"""[.!?…]+["'”’)\]*_]*\s|[。！？]|\n""")  # noq
 _NOT_AN_END = re.compile(
     r"(^\s*\d+|\b[A-HJ-Z]|\b(Mr|Mrs|Ms|Dr|Prof|St|Mt|Jr|Sr|vs|approx|e\.g|i\.e))\.\s\Z",
 )
+# These may end a sentence too, so the next character decides: "No. 5", but "No. It is not."
+_PERHAPS_AN_END = re.compile(r"\b(No|Fig|etc|[ap]\.m|Jan|Feb|Mar|Apr|Jun|Jul|Aug|Sept?|Oct|Nov|Dec)\. \Z")
 
 
 class StopFilter:
@@ -67,8 +69,11 @@ class Sentences:
     def _first_end(self) -> int:
         window = self._held[: self._max_chars]
         for boundary in _BOUNDARY.finditer(window):
-            if not _NOT_AN_END.search(window, 0, boundary.end()) or boundary[0].endswith("\n"):
-                return boundary.end()
+            end = boundary.end()
+            if _PERHAPS_AN_END.search(window, 0, end) and re.match(r"[a-z\d]|\Z", window[end:]):
+                continue
+            if not _NOT_AN_END.search(window, 0, end) or boundary[0].endswith("\n"):
+                return end
         if len(window) < self._max_chars:
             return 0
         return window.rfind(", ") + 2 if ", " in window else window.rfind(" ") + 1 or len(window)
