@@ -22,6 +22,9 @@ from omni_replica.engines.speakable import speakable
         ("On 2024-12-22 at 9:00, or 10:00 pm", "On December 22nd, 2024 at 9 o'clock, or 10 pm"),
         ("Call 555-1234 about version 3.11", "Call 555-1234 about version 3.11"),
         ("2 * 3 > 5", "2 times 3 is greater than 5"),
+        ("4**2 or 2^8", "4 to the power of 2 or 2 to the power of 8"),
+        ("3/4 or 1 1/2 on 1/2/2024, 24/7", "three quarters or 1 and one half on 1/2/2024, 24/7"),
+        ("Jan. 5, in the 80s or '90s, for 30s", "January 5, in the eighties or nineties, for 30s"),
         ("Dr. J. Lee vs. Mr. Day, e.g. at No. 5", "Doctor J Lee versus Mister Day, for example at number 5"),
     ],
 )

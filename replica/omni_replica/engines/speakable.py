@@ -48,8 +48,17 @@ _ABBREVIATIONS = {
     "Sr": "Senior",
     "vs": "versus",
     "approx": "approximately",
+    "Fig": "Figure",
     "e.g": "for example",
     "i.e": "that is",
+}
+_MONTHS = {name[:3]: name for name in calendar.month_name[1:]} | {"Sept": "September"}
+_FRACTIONS = {
+    "1/2": "one half",
+    "1/3": "one third",
+    "2/3": "two thirds",
+    "1/4": "one quarter",
+    "3/4": "three quarters",
 }
 _SIGNS = {"*": "times", "<": "is less than", ">": "is greater than"}
 _KEPT_SYMBOLS = "°©®"
@@ -109,7 +118,11 @@ def _in_pairs(first: str, second: str, if_zero: str) -> str:
 
 def _decade(match: re.Match[str]) -> str:
     names = "hundreds tens twenties thirties forties fifties sixties seventies eighties nineties"
-    return f"{match[1]} {names.split()[int(match[2])]}"
+    return f"{match[1] or ''} {names.split()[int(match[2])]}"
+
+
+def _fraction(match: re.Match[str]) -> str:
+    return f"{match[1]}and {_FRACTIONS[match[2]]}" if match[1] else _FRACTIONS[match[2]]
 
 
 def _rules(*rules: tuple[str, str | Callable[[re.Match[str]], str]]) -> list[Rule]:
@@ -138,10 +151,13 @@ _ENGLISH = _rules(
     ),
     (rf"([$€£¥])({_NUMBER})(?:\s(thousand|million|billion|trillion)\b|(bn|[kKmMB])\b)?", _money),
     (rf"({_NUMBER})\s?({'|'.join(sorted(_UNITS, key=len, reverse=True))})(?![\w/])", _measure),
-    (r"\b(1[5-9]|20(?!00))(\d)0'?s\b", _decade),
+    (r"(?:\b(1[5-9]|20(?!00))|['\u2019]|(?<=\b[Tt]he ))(\d)0'?s\b", _decade),
+    (rf"(\d )?(?<![\w/.,])({'|'.join(_FRACTIONS)})(?![\w/]|[.,]\d)", _fraction),
+    (r"(?<=\w)\^(?=-?\w)|(?<=\d)\*\*(?=\d)", " to the power of "),
     (r"(?<=\w) ([*<>]) (?=\w)|(?<=\d)([*<>])(?=\d)", lambda m: f" {_SIGNS[m[1] or m[2]]} "),
     (r"~\s?(?=\d)(?<!~~)", "about "),
     (r"(?<!\w)#(?=\d)|\bNo\. ?(?=\d)", "number "),
+    (rf"\b({'|'.join(_MONTHS)})\.?(?= \d)", lambda m: _MONTHS[m[1]]),
     (r"\bDr\.(?= [A-Z])", "Doctor"),
     (r"\bSt\.(?= [A-Z])", "Saint"),
     (rf"\b({'|'.join(map(re.escape, _ABBREVIATIONS))})\.", lambda m: _ABBREVIATIONS[m[1]]),
