@@ -1,6 +1,5 @@
 """Reads a file of prompts a line at a time: JSON Lines, or plain text."""
 
-import codecs
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -50,7 +49,7 @@ class PromptFile:
         if not path.is_file():  # It is read more than once, which a pipe cannot be.
             raise PipelineError(f"{path}: not a regular file")
         with path.open("rb") as file:
-            self._encoding = _encoding_of(file.read(4))
+            self._encoding = json.detect_encoding(file.read(4))
         self._is_json = True
         if (first := next(iter(self), None)) is None:
             raise PipelineError(f"{path}: it has no prompts")
@@ -61,7 +60,7 @@ class PromptFile:
 
     def __iter__(self) -> Iterator[Line]:
         """Leaves blank lines out."""
-        errors = "surrogateescape" if self._encoding == "utf-8" else "replace"
+        errors = "surrogateescape" if self._encoding.startswith("utf-8") else "replace"
         with self.path.open(encoding=self._encoding, errors=errors) as file:
             for number, text in enumerate(iter(lambda: file.readline(MAX_LINE_CHARS + 2), ""), 1):
                 rest = text
@@ -69,11 +68,3 @@ class PromptFile:
                     rest = file.readline(MAX_LINE_CHARS + 2)
                 if text := text.strip(_BLANK) if rest is text else text:
                     yield Line(number, text, self._is_json)
-
-
-def _encoding_of(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    return "utf-16-be" if start[:1] == b"\0" else "utf-16-le" if start[1:2] == b"\0" else "utf-8"
