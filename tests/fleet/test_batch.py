@@ -24,12 +24,12 @@ def records(cluster, name="results"):
 
 async def test_bad_lines_are_reported_by_number_and_a_rerun_does_only_what_is_left(cluster):
     pipeline = cluster.pipeline(synthetic(fail_on="boom"))
-    good = ['{"id": "a", "prompt": "x", "sampling_params": {"max_tokens": 2}}', '"same"', '"same"']
+    good = ['{"id": "a\u3000b", "prompt": "x", "sampling_params": {"max_tokens": 2}}', '"same"', '"same"']
     bad = ["{oops", '{"promt": "x"}', '{"id": 7, "prompt": "boom"}', "[]"]
     job = start(cluster, pipeline, [bad[0], good[0], "", *bad[1:], *good[1:]])
     assert await job.exit_status() == 1
     assert [(r["line"], r["id"], r["text"]) for r in records(cluster)] == [
-        (2, "a", counting(2)),
+        (2, "a\u3000b", counting(2)),
         (7, None, counting(16)),
         (8, None, counting(16)),
     ]

@@ -1,6 +1,7 @@
 """Answers each prompt of a file that has no answer yet."""
 
 import asyncio
+import re
 import sys
 from collections.abc import AsyncIterator, Coroutine
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from omni_pipeline import InvalidRequest, OmniError
 from omni_pipeline.errors import Aborted
 
 _LINES_PER_TURN = 256
+_HALF = re.compile("[\ud800-\udfff]")  # Of a character. JSON can escape one, but UTF-8 cannot hold it.
 
 
 @dataclass
@@ -69,6 +71,6 @@ class BatchJob:
 
 
 def _label(given: object) -> str | int | None:
-    if given is None or isinstance(given, int) or (isinstance(given, str) and given.isprintable()):
+    if given is None or isinstance(given, int) or (isinstance(given, str) and not _HALF.search(given)):
         return given
-    raise InvalidRequest("id: expected a line of text or a whole number", param="id")
+    raise InvalidRequest("id: expected text or a whole number", param="id")
