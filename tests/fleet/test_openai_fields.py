@@ -245,3 +245,9 @@ def test_a_picture_needs_no_model_and_says_its_size(client):
     )
     assert (small.size, small.output_format) == ("8x4", "webp")
     assert len(small.data[0].b64_json) < len(large.data[0].b64_json)
+
+
+def test_a_png_takes_only_the_default_compression(client):
+    route = ROUTES["images/generations"]
+    assert ask(client, route, output_compression=100) == ask(client, route)
+    assert ask(client, route, output_compression=99).param == "output_compression"

@@ -52,8 +52,10 @@ async def _answer(exchange: Exchange, body: ImageBody, prompt: Prompt, kind: str
     exchange.check_model(body.model)
     if body.size != "auto" and math.prod(map(int, body.size.split("x"))) > MAX_PIXELS:
         raise InvalidRequest(f"size: {body.size} is over {MAX_PIXELS:,} pixels", param="size")
-    if body.output_compression is not None and body.output_format == "png":
-        raise InvalidRequest("output_compression: it needs jpeg or webp", param="output_compression")
+    if body.output_format == "png":
+        if body.output_compression not in (None, 100):  # 100 is OpenAI's default, and means no loss.
+            raise InvalidRequest("output_compression: it needs jpeg or webp", param="output_compression")
+        body.output_compression = None
     route = exchange.planner.route_for(prompt, ("image",))
     asked = SamplingParams(
         size=None if body.size == "auto" else body.size,
