@@ -93,6 +93,9 @@ def _note_places(node: yaml.Node, path: KeyPath, name: str, places: dict[KeyPath
         place = f"{name}:{marked.start_mark.line + 1}"
         if isinstance(key, str) and (odd := _ODD_SPACE.match(key)):
             raise PipelineError(f"{place}: {_name_of(odd[1])} in the place of a space")
+        is_unquoted = isinstance(value, yaml.ScalarNode) and value.style is None
+        if is_unquoted and (odd := re.search(r"\A\s|\s\Z", value.value)):  # YAML strips only plain spaces.
+            raise PipelineError(f"{place}: a stray {_name_of(odd[0])} beside the value")
         if (*path, key) in places:
             raise PipelineError(f'{place}: key "{key}" is already set at {places[*path, key]}')
         places[*path, key] = place

@@ -94,6 +94,7 @@ def test_a_mistake_is_named_with_its_place(load, line, message):
         ("- a", "expected a mapping"),
         (GOOD.replace("name: ", "name:\xa0", 1), "p.yaml:1: U+00A0 (no-break space) in the place of a space"),
         (GOOD.replace("\ndispatch", "\n\u3000dispatch"), "p.yaml:2: U+3000 (ideographic space)"),
+        (GOOD.replace("démo", "démo\xa0"), "p.yaml:1: a stray U+00A0 (no-break space) beside the value"),
         (f"{GOOD}\x1a".encode("utf-16"), "p.yaml:11: U+001A (control character) is not allowed"),
         (
             f"{GOOD}media_hosts: [https://example.com]",
