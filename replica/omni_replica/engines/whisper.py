@@ -2,6 +2,8 @@
 
 import re
 from collections import defaultdict
+from contextlib import suppress
+from functools import partial
 from itertools import compress
 from typing import Annotated, Any, NamedTuple
 
@@ -11,7 +13,7 @@ from msgspec.structs import replace
 
 from omni_pipeline import Audio, Chunk, InvalidRequest, SamplingParams, Segment
 from omni_pipeline.audio import resample
-from omni_pipeline.errors import brief
+from omni_pipeline.errors import Aborted, brief
 from omni_replica import Request, Stage
 from omni_replica.engines.weights import Dtype, load_model, load_processor, loaded_revision
 from omni_replica.engines.whisper_scores import Found, score_segments
@@ -81,8 +83,11 @@ class Whisper(Stage):
                     samples
                 )
         for manner, clips in groups.items():
-            for index, chunk in zip(clips, self._transcribe(list(clips.values()), manner), strict=True):
-                results[index] = chunk
+            before_each_window = partial(_stop_if_unwanted, [requests[index] for index in clips])
+            with suppress(Aborted):
+                chunks = self._transcribe(list(clips.values()), manner, monitor_progress=before_each_window)
+                for index, chunk in zip(clips, chunks, strict=True):
+                    results[index] = chunk
         return results
 
     def _checked_language(self, params: SamplingParams) -> str | None:
@@ -150,6 +155,11 @@ class Whisper(Stage):
     def _text(self, tokens: list[int]) -> str:
         text: str = self._processor.decode(tokens, skip_special_tokens=True)
         return text
+
+
+def _stop_if_unwanted(requests: list[Request], _progress: object) -> None:
+    if all(request.aborted for request in requests):
+        raise Aborted("nobody waits for these transcripts")
 
 
 def _trimmed(segment: Segment, clip: np.ndarray, rate: int) -> Segment:
