@@ -2,6 +2,7 @@
 
 import json
 import logging
+import traceback
 from datetime import UTC, datetime
 from typing import Any, Literal
 
@@ -31,6 +32,16 @@ class Logs(msgspec.Struct, frozen=True):
 def about(request_id: str, **facts: Any) -> dict[str, Any]:
     """The `extra` of a line about one request. Each of these becomes a key of its JSON."""
     return {"request_id": request_id, "facts": facts}
+
+
+def log_failure(log: logging.Logger, request_id: str, error: BaseException) -> None:
+    """An exception's message may quote the prompt, so it is logged only at the level debug."""
+    if log.isEnabledFor(logging.DEBUG):
+        log.error("request %s failed", request_id, exc_info=error, extra=about(request_id))
+    else:
+        frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+        kind = type(error).__name__
+        log.error("request %s failed with %s:\n%s", request_id, kind, frames, extra=about(request_id))
 
 
 class _Json(logging.Formatter):

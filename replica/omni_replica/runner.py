@@ -4,7 +4,6 @@ import asyncio
 import logging
 import threading
 import time
-import traceback
 import typing
 from collections import deque
 from collections.abc import Callable, Coroutine
@@ -17,7 +16,7 @@ import uvloop
 from omni_pipeline import Audio, Chunk, EngineDown, InvalidRequest, OmniError, Progress
 from omni_pipeline.chunk import SAMPLE_BYTES
 from omni_pipeline.errors import StageFailed, unknown
-from omni_pipeline.logs import about
+from omni_pipeline.logs import log_failure
 from omni_pipeline.spec import FinishReason, StageSpec
 from omni_replica.admission import CANNOT_RESUME, Order, Pinned, Report, Slot
 from omni_replica.batching import Batcher
@@ -182,7 +181,7 @@ class Runner:
             if isinstance(error, EngineDown):
                 self.outage = error
             elif not (request.aborted or isinstance(error, OmniError)):
-                _log_failure(request.id, error)
+                log_failure(log, request.id, error)
             ending = _failed(submit.attempt, error)
         del self._jobs[job.slot]
         if job.held and isinstance(ending, wire.Done) and not request.aborted:
@@ -280,16 +279,6 @@ def _done(attempt: int, job: _Job, tokens: int) -> wire.Done:
         return wire.Done(attempt, request.finish_reason, usage)
     ages = {source: time.monotonic() - ended_at for source, ended_at in job.inputs_ended_at.items()}
     return wire.Done(attempt, request.finish_reason, usage, tuple(job.fetched.values()), ages)
-
-
-def _log_failure(request_id: str, error: BaseException) -> None:
-    """An exception's message may quote the prompt, so only the caller gets it, unless the level is debug."""
-    if log.isEnabledFor(logging.DEBUG):
-        log.error("request %s failed", request_id, exc_info=error, extra=about(request_id))
-    else:
-        frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
-        kind = type(error).__name__
-        log.error("request %s failed with %s:\n%s", request_id, kind, frames, extra=about(request_id))
 
 
 def explain(error: BaseException) -> str:

@@ -174,6 +174,15 @@ def test_a_client_that_waits_to_send_its_body_is_told_to_go_on(head):
         assert connection.recv(100).startswith(b"HTTP/1.1 200")
 
 
+def test_a_client_that_waits_to_send_too_large_a_body_is_spared_the_sending(head):
+    with socket.create_connection(("127.0.0.1", head.port), timeout=30) as connection:
+        connection.sendall(
+            b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nExpect: 100-continue\r\n"
+            b"Content-Length: 999999999\r\n\r\n"
+        )
+        assert connection.recv(100).startswith(b"HTTP/1.1 413")
+
+
 @pytest.mark.parametrize(("prompt", "stage"), [("early", "first"), ("late", "second")])
 async def test_an_exception_fails_only_its_request(head, prompt, stage):
     others = await head.flowing(4, 500)

@@ -7,7 +7,7 @@ from aiohttp import web
 
 from omni_head.http.doors import Forbidden, Unauthorized
 from omni_pipeline import errors
-from omni_pipeline.logs import about
+from omni_pipeline.logs import log_failure
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def describe(error: Exception, request_id: str) -> tuple[int, bytes]:
     elif isinstance(error, web.RequestPayloadError | ConnectionError):
         status, message, code, param = 400, f"the body cannot be read: {error}", "invalid_request", None
     else:
-        log.error("request %s could not be handled", request_id, exc_info=error, extra=about(request_id))
+        log_failure(log, request_id, error)
         status, message, code, param = 500, "internal error; see the head's log", "internal_error", None
     kind = (
         "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"

@@ -112,7 +112,8 @@ async def _answer(
     try:
         doors.check(http)
         handler, captured = _find_route(http.method, http.path)
-        if "Expect" in http.headers and http.transport:  # curl waits for this before it sends a large body.
+        # curl waits for this before it sends a large body.
+        if "Expect" in http.headers and http.transport and (http.content_length or 0) <= MAX_BODY_BYTES:
             http.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         response = await handler(exchange, *captured)
     except Exception as error:
