@@ -7,6 +7,7 @@ import pytest
 from omni_head.core.fleet import Dial, Send
 from omni_head.core.request import Job
 from omni_head.core.scheduler import Scheduler
+from omni_head.core.story import story_of
 from omni_loadbalancer import LoadBalancer
 from omni_pipeline import Chunk, Prompt
 from omni_pipeline.errors import Overloaded, Unavailable
@@ -272,3 +273,11 @@ def test_demand_is_waiting_and_running_work_over_the_target_load():
         script.scheduler.release(request, script.now)
     script.wait(4, ["a"])
     assert [demand.need(script.now).with_token(memory_s) for memory_s in (3, 60)] == [0, 0.01]
+
+
+def test_a_wait_ends_with_its_request_however_late_the_caller_comes_for_it():
+    script = Script(dispatch_timeout_s=1)
+    request = script.ask()
+    script.wait(5)
+    (chapter,) = story_of(request, script.now).stages
+    assert chapter.metrics.queue_s == chapter.legs[0].ended_at == pytest.approx(1, abs=0.15)

@@ -73,7 +73,7 @@ class Scheduler:
                 request, wire.CHUNK_OVERHEAD + len(piece.text) + len(piece.audio.pcm if piece.audio else b"")
             )
         if self._is_short_of_memory():
-            self._end(request, Overloaded("this head can hold no more of the prompt (max_held_mib)"))
+            self._end(request, Overloaded("this head can hold no more of the prompt (max_held_mib)"), now)
         else:
             self._pass_downstream(streamed, now)
         self._dispatch(now)
@@ -125,7 +125,7 @@ class Scheduler:
 
     def end(self, request: Request, error: OmniError, now: float) -> None:
         """Stops its work in every stage. Does nothing to a request that has ended."""
-        self._end(request, error)
+        self._end(request, error, now)
         self._dispatch(now)
 
     def release(self, request: Request, now: float) -> None:
@@ -201,7 +201,7 @@ class Scheduler:
         asked = asked_of(run)
         if error := checks.unhonoured_parameter(run, asked):
             run.phase = Phase.PENDING
-            self._end(request, error)
+            self._end(request, error, now)
             return
         fed = dict.fromkeys(inputs, 0)
         attempt = Attempt(next(self._numbers), member, welcome.recovery, member.weights_for(run), now, fed)
@@ -294,7 +294,7 @@ class Scheduler:
             try:
                 chunks = payloads.take_in(run, attempt, chunks, output.pinned)
             except StageFailed as error:
-                self._end(request, error)
+                self._end(request, error, now)
                 return
             if weight and not chunks:  # They only replace what was lost, so the caller has no more to read.
                 self.fleet.send(attempt.member, wire.Credit(attempt.id, weight))
@@ -310,12 +310,14 @@ class Scheduler:
             run.log += chunks
             run.log_weight += weight
         if run.log_weight > limit * 2**20:
-            self._end(request, StageFailed(f'stage "{run.name}" made over {limit:g} MiB (max_output_mib)'))
+            self._end(
+                request, StageFailed(f'stage "{run.name}" made over {limit:g} MiB (max_output_mib)'), now
+            )
             return
         self._hold(request, weight)
         if request.is_buffered and self._is_short_of_memory():
             self._end(
-                request, Overloaded("the client reads too slowly, and the head can hold no more for it")
+                request, Overloaded("the client reads too slowly, and the head can hold no more for it"), now
             )
             return
         attempt.active_at = now
@@ -354,9 +356,9 @@ class Scheduler:
         run.end_leg(now, "done")
         run.phase, run.done, run.done_at = Phase.DONE, run.done or done, now
         if error := payloads.not_made_again(run) if run.lost else checks.wrong_kind_of_output(run):
-            self._end(run.request, error)
+            self._end(run.request, error, now)
         elif run.request.has_all_output:
-            self._end(run.request, None)
+            self._end(run.request, None, now)
         else:
             if run.step.output and run.request.job.stream:
                 self._woken[run.request] = None
@@ -374,13 +376,13 @@ class Scheduler:
         run.end_leg(now, "failed", failed.message)
         if failed.callers_fault:
             self._end(
-                run.request, InvalidRequest(f'stage "{run.name}": {failed.message}', param=failed.param)
+                run.request, InvalidRequest(f'stage "{run.name}": {failed.message}', param=failed.param), now
             )
         elif was_known_bad and pool.has_healthy_member():  # A probe should not cost its request.
             run.avoid = member
             self._rerun(run, attempt, failed.message, now)
         else:
-            self._end(run.request, StageFailed(f'stage "{run.name}" failed: {failed.message}'))
+            self._end(run.request, StageFailed(f'stage "{run.name}" failed: {failed.message}'), now)
 
     # Losing attempts
 
@@ -398,7 +400,7 @@ class Scheduler:
                 run.pool.failovers += not run.request.has_ended
             else:
                 message = f'stage "{run.name}" lost {run.losses} replicas while it ran this request'
-                self._end(run.request, StageFailed(f"{message}, which may be what ends them ({cause})"))
+                self._end(run.request, StageFailed(f"{message}, which may be what ends them ({cause})"), now)
 
     def _on_stall(self, run: Run, now: float) -> None:
         assert run.attempt is not None
@@ -416,11 +418,11 @@ class Scheduler:
             self._rerun(run, attempt, cause, now)
             run.pool.failovers += not run.request.has_ended
         else:
-            self._end(run.request, TimedOut(f'stage "{run.name}": {cause}, in {run.losses} attempts'))
+            self._end(run.request, TimedOut(f'stage "{run.name}": {cause}, in {run.losses} attempts'), now)
 
     def _rerun(self, run: Run, attempt: Attempt, cause: str, now: float) -> None:
         if error := recovery.prepare_rerun(run, attempt, cause):
-            self._end(run.request, error)
+            self._end(run.request, error, now)
         else:
             self._enqueue(run, now)
 
@@ -436,7 +438,7 @@ class Scheduler:
             if (run := request.runs.get(stage)) is None or not run.attempts or run.phase is Phase.DONE:
                 continue
             if pool.wishes.aborts:
-                self._end(request, Aborted(f'stage "{stage}" gave the request up: {cause}'))
+                self._end(request, Aborted(f'stage "{stage}" gave the request up: {cause}'), now)
             elif run.attempt:
                 run.end_leg(now, "held", cause)
                 self._rerun(run, self._abort(run), cause, now)
@@ -449,7 +451,7 @@ class Scheduler:
 
     def _watch(self, request: Request, now: float, missed: float) -> None:
         if now >= request.deadline:
-            self._end(request, watchdog.deadline_error(request))
+            self._end(request, watchdog.deadline_error(request), now)
             return
         if request.behind_since is not None:
             self._relieve_others(request, now)
@@ -462,7 +464,7 @@ class Scheduler:
             elif run.phase is Phase.QUEUED:
                 watchdog.note_wait(run)
                 if error := watchdog.starvation_error(run, now):
-                    self._end(request, error)
+                    self._end(request, error, now)
 
     # Losing payloads
 
@@ -491,7 +493,7 @@ class Scheduler:
                 'its recovery is "restart"' if run.remakes <= payloads.MAX_REMAKES else "it has tried enough"
             )
             message = f'stage "{run.name}" cannot make its payloads again, because {why} ({cause})'
-            self._end(run.request, StageFailed(message))
+            self._end(run.request, StageFailed(message), now)
             return
         run.revision = run.maker.revision
         for each in afresh or [run]:
@@ -557,12 +559,14 @@ class Scheduler:
         run.pool.load_changed(attempt.member)
         return attempt
 
-    def _end(self, request: Request, error: OmniError | None) -> None:
+    def _end(self, request: Request, error: OmniError | None, now: float) -> None:
         if request.has_ended:
             return
         request.has_ended, request.error, request.behind_since = True, error, None
         for run in request.runs.values():
             self._stop(run, Phase.DONE)
+            if run.legs and run.legs[-1].ending is None:
+                run.end_leg(now, "stopped")
         del self.requests[request]
         self._woken[request] = None
 

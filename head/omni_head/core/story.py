@@ -50,12 +50,8 @@ def cause_to_publish(leg: Leg) -> str:
 def story_of(request: Request, now: float) -> Story:
     chapters = []
     for run in request.runs.values():
-        if not request.has_ended:
-            chapters.append(Chapter(run.name, waiting_for(run), measure(run, now), run.legs))
-            continue
-        if run.legs and run.legs[-1].ending is None:
-            run.end_leg(now, "stopped")
-        chapters.append(Chapter(run.name, None, measure(run, now), run.legs))
+        waits_for = None if request.has_ended else waiting_for(run)
+        chapters.append(Chapter(run.name, waits_for, measure(run, now), run.legs))
     job, error = request.job, request.error
     outcome = error.code if error else "ok" if request.has_ended else LIVE
     began = request.admitted_at
