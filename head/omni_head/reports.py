@@ -9,10 +9,11 @@ from operator import attrgetter
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from omni_head.core.member import Member
 from omni_head.core.request import Run
-from omni_head.core.story import Story, story_of
+from omni_head.core.story import LIVE, Story, story_of
 from omni_head.core.tally import read_pool, take_reading
 from omni_head.core.watchdog import waiting_for
 from omni_head.head import Head
@@ -53,13 +54,14 @@ def _stories(head: Head, request_id: str | None, only_troubled: bool, limit: int
     now = asyncio.get_running_loop().time()
     live = (
         request
-        for request in reversed(head.scheduler.requests)
+        for request in reversed(head.scheduler.unreleased)
         if request_id in (None, request.id)
         and not (only_troubled and all(len(run.legs) < 2 for run in request.runs.values()))
     )
     ended = head.recorder.troubled if only_troubled else chain(head.recorder.usual, head.recorder.troubled)
     stories = [story for story in ended if request_id in (None, story.id)]
-    stories += [story_of(request, now) for request in islice(live, limit)]
+    # A request is live until its caller has done with it, even if its stages have ended.
+    stories += [replace(story_of(request, now), outcome=LIVE) for request in islice(live, limit)]
     latest = heapq.nlargest(limit, stories, attrgetter("admitted_at"))
     clock_offset = time.time() - now
     return [_story(story, clock_offset) for story in latest]

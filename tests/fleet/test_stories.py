@@ -110,3 +110,12 @@ async def test_json_logs_of_head_and_replica_carry_the_request_id_and_no_prompt(
     assert about["omni_head.requests"]["outcome"] == "stage_failed"
     assert about["omni_head.stats"]["metrics"]["only"]["attempts"] == 1
     assert "my secret" not in head.process.log
+
+
+async def test_a_request_whose_stages_have_ended_has_a_story_while_its_response_goes_on(cluster):
+    head = await cluster.head(cluster.pipeline(synthetic(hang_on="hang")), up=1)
+    stream = head.stream(1, ["quick", "hang"], **named("pair"))
+    await until(lambda: stream.text and len(head.requests()) == 1)
+    told = await explained(cluster, head, "pair")
+    stream.task.cancel()
+    assert "pair (choice 0)" in told and told.count("Its stages have ended") == 1

@@ -69,6 +69,8 @@ def _told(story: Story, is_one_of_several: bool) -> str:
     lines = [f"{story.id}{choice} came at {admitted} and {state} {written(story.seconds, 'seconds')}."]
     if story.error:
         lines.append(story.error)
+    if story.outcome == LIVE and not any(each.waiting_for for each in story.stages):
+        lines.append("Its stages have ended. It waits for the client to read, or for its other choices.")
     events = [(at, each.stage, text) for each in story.stages for at, text in _events(each, story.seconds)]
     rows = [(f"{at:.3f} s", *rest) for at, *rest in sorted(events, key=lambda event: event[0])]
     lines += ["", table(("AT", "STAGE", "WHAT"), rows), ""]

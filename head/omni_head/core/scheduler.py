@@ -37,7 +37,8 @@ class Scheduler:
         }
         self.fleet = Fleet(pipeline, self.pools, self._on_news, self._on_lost, self._learn)
         self.requests: dict[Request, None] = {}
-        self.unreleased = 0
+        self.unreleased: dict[Request, None] = {}
+        """Those, and the ones that have ended but whose callers have not done with them."""
         self.held = 0
         self._pipeline = pipeline
         self._random = random
@@ -79,8 +80,8 @@ class Scheduler:
         self._dispatch(now)
 
     def _check_room(self, job: Job) -> None:
-        if self.unreleased >= self._pipeline.max_requests:
-            raise Overloaded(f"this head already has {self.unreleased} requests", limit="max_requests")
+        if len(self.unreleased) >= self._pipeline.max_requests:
+            raise Overloaded(f"this head already has {len(self.unreleased)} requests", limit="max_requests")
         if self._is_short_of_memory():
             raise Overloaded(
                 "this head already holds all the prompts and output that it may", limit="max_held_mib"
@@ -95,8 +96,7 @@ class Scheduler:
         request = Request(job, next(self._numbers), self._random.getrandbits(62), now, deadline)
         if parent is not None:
             request.family = parent.family = parent.placed if parent.family is None else parent.family
-        self.requests[request] = None
-        self.unreleased += 1
+        self.requests[request] = self.unreleased[request] = None
         self._hold(request, job.prompt.size)
         for step in job.route:
             stage = step.stage
@@ -132,7 +132,7 @@ class Scheduler:
         """The caller has done with it, whether or not it has ended. Call it exactly once."""
         if not request.has_ended:
             self.end(request, Aborted("the request was aborted"), now)
-        self.unreleased -= 1
+        del self.unreleased[request]
         self._hold(request, -request.held)
 
     # From the network and the clock
