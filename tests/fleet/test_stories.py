@@ -119,3 +119,7 @@ async def test_a_request_whose_stages_have_ended_has_a_story_while_its_response_
     told = await explained(cluster, head, "pair")
     stream.task.cancel()
     assert "pair (choice 0)" in told and told.count("Its stages have ended") == 1
+
+    for _ in range(2):
+        await head.stream(1, **named("twice"))
+    assert (await explained(cluster, head, "twice")).count("twice came at") == 2

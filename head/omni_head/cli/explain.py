@@ -57,13 +57,14 @@ def explain(request_id: str, as_json: bool, head: Remote) -> None:
         click.echo(json.dumps(rows, indent=2))
         return
     stories = msgspec.convert(rows[:_SHOWN], list[Story])
-    click.echo("\n\n".join(_told(story, len(rows) > 1) for story in stories))
+    has_choices = any(row["index"] for row in rows)
+    click.echo("\n\n".join(_told(story, has_choices) for story in stories))
     if len(rows) > _SHOWN:
         click.echo(f"\nThese are the latest {_SHOWN} with that id. --json has more.")
 
 
-def _told(story: Story, is_one_of_several: bool) -> str:
-    choice = f" (choice {story.index})" if is_one_of_several else ""
+def _told(story: Story, has_choices: bool) -> str:
+    choice = f" (choice {story.index})" if has_choices else ""
     state = "has run for" if story.outcome == LIVE else f"ended {story.outcome} after"
     admitted = time.strftime("%H:%M:%S", time.localtime(story.admitted_at))
     lines = [f"{story.id}{choice} came at {admitted} and {state} {written(story.seconds, 'seconds')}."]
