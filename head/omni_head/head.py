@@ -1,6 +1,7 @@
 """The scheduler on an event loop: gives it sockets and a clock, and lets callers await their output."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
@@ -18,11 +19,14 @@ from omni_head.core.story import story_of
 from omni_head.reply import Relay, Reply
 from omni_head.telemetry.recorder import Recorder
 from omni_pipeline.errors import NotFound, OmniError, Unavailable
+from omni_pipeline.logs import about
 from omni_pipeline.settings import Settings
 from omni_pipeline.spec import Pipeline
 from omni_proto.v1.coordinator_pb2 import Snapshot
 from omni_wire.curve import Curve
 from omni_wire.link import Dialer, answers_a_knock, new_context
+
+log = logging.getLogger(__name__)
 
 
 class Head:
@@ -92,16 +96,23 @@ class Head:
         return waiter
 
     def release(self, reply: Reply) -> None:
+        """A fault in keeping the record costs the record, and neither an answer nor a request's place."""
         now, stories = self._loop.time(), []
         for request in reply.requests:
             self._waiters.pop(request, None)
             if not request.has_ended:
                 self._flush_soon()
             self.scheduler.release(request, now)
-            stories.append(story_of(request, now))
+            try:
+                stories.append(story_of(request, now))
+            except Exception:
+                log.exception("request %s could not be measured", request.id, extra=about(request.id))
             request.streamed = None
             request.runs.clear()  # They point back at it, which would leave their logs to the collector.
-        self.recorder.ended(stories, reply.trace)
+        try:
+            self.recorder.ended(stories, reply.trace)
+        except Exception:
+            log.exception("a request could not be recorded")
 
     async def until(self, condition: Callable[[], bool]) -> None:
         """Returns when `condition`, a question about the scheduler, holds. It is asked after each change."""

@@ -127,3 +127,13 @@ async def test_log_stats_ends_a_batch_job_with_a_table(cluster):
     )
     assert "3 requests: 2 ok, 1 stage_failed" in job.log
     assert re.search(r"tokens out +2( +16){4}\n", job.log)
+
+
+@pytest.mark.parametrize("step", ["head.story_of", "telemetry.recorder.Recorder.ended"])
+def test_a_fault_in_the_record_loses_no_answer_and_leaks_no_request(cluster, monkeypatch, caplog, step):
+    monkeypatch.setattr(f"omni_head.{step}", lambda *_: 1 / 0)
+    with Omni(cluster.pipeline(synthetic(), max_requests=1, request_timeout_s=2)) as omni:
+        for _ in range(2):
+            (output,) = omni.generate("x", SamplingParams(n=2, max_tokens=1))
+            assert [choice.text for choice in output.outputs] == ["0 ", "0 "]
+    assert "ZeroDivisionError" in caplog.text

@@ -81,7 +81,7 @@ class Trace:
         self._span.end()
 
     def end(self, stories: Sequence[Story]) -> None:
-        if self._span.is_recording():
+        if stories and self._span.is_recording():
             for story in stories:
                 for chapter in story.stages:
                     for leg in chapter.legs:
