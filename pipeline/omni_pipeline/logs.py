@@ -23,7 +23,7 @@ class Logs(msgspec.Struct, frozen=True):
             logging.captureWarnings(True)
         else:
             line = "%(asctime)s %(who)s: %(message)s"
-            handler.setFormatter(logging.Formatter(line, "%H:%M:%S", defaults={"who": process}))
+            handler.setFormatter(TextFormatter(line, "%H:%M:%S", defaults={"who": process}))
         logging.basicConfig(handlers=[handler])
         for package in ("omni_coordinator", "omni_head", "omni_replica", "omni_wire"):
             logging.getLogger(package).setLevel(self.level.upper())
@@ -42,6 +42,16 @@ def log_failure(log: logging.Logger, request_id: str, error: BaseException) -> N
         frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
         kind = type(error).__name__
         log.error("request %s failed with %s:\n%s", request_id, kind, frames, extra=about(request_id))
+
+
+class TextFormatter(logging.Formatter):
+    """A caller chooses a request's id, which must not steer a terminal or start a line of its own."""
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        request_id = getattr(record, "request_id", "")
+        if not request_id.isprintable():
+            record.message = record.message.replace(request_id, repr(request_id)[1:-1])
+        return super().formatMessage(record)
 
 
 class _Json(logging.Formatter):

@@ -123,3 +123,10 @@ async def test_a_request_whose_stages_have_ended_has_a_story_while_its_response_
     for _ in range(2):
         await head.stream(1, **named("twice"))
     assert (await explained(cluster, head, "twice")).count("twice came at") == 2
+
+
+async def test_a_request_id_puts_no_control_character_into_the_logs(cluster):
+    head = await cluster.head(cluster.pipeline(synthetic(fail_on="boom")), up=1)
+    await head.stream(1, "boom", **named("é\x9b2J\u202e"))
+    await until(lambda: "stage_failed" in head.process.log)
+    assert head.process.log.count(r"request é\x9b2J\u202e") == 2  # From the replica, and from the head.

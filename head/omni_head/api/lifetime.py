@@ -17,7 +17,7 @@ from omni_pipeline import PipelineError
 from omni_pipeline.command import is_address
 from omni_pipeline.errors import Unavailable, unknown
 from omni_pipeline.loader import load_pipeline, parse_overrides
-from omni_pipeline.logs import Logs
+from omni_pipeline.logs import Logs, TextFormatter
 from omni_pipeline.security.credentials import Credentials, check_secret, read_credentials
 from omni_pipeline.security.tls import Tls
 from omni_pipeline.spec import Pipeline, StageSpec
@@ -52,7 +52,9 @@ class Lifetime:
         settings = _settings(coordinator, worker_backend, ray_address, cluster_secret, init_timeout)
         settings = replace(settings, telemetry=Telemetry(bool(log_stats), otlp_traces_endpoint))
         if log_stats and not stats_log.hasHandlers():
-            stats_log.addHandler(logging.StreamHandler())
+            handler = logging.StreamHandler()
+            handler.setFormatter(TextFormatter())
+            stats_log.addHandler(handler)
         self._background = BackgroundHead(self._pipeline, settings)
         weakref.finalize(self, self._background.close).atexit = False
         self._made()
