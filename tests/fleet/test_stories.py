@@ -87,8 +87,10 @@ async def test_status_marks_the_bottleneck_over_all_heads_and_watches(cluster):
     assert text.startswith("test is ready.") and re.search(r"slow +1 +[\d.]+ +2 +2 +6 +0 +bottleneck\n", text)
     assert text.count("bottleneck") == 1
     assert len(head.call("/admin/stories")[1]["stories"]) == 8
+    assert head.call("/admin/pause_generation", {})[0] == 200
     for stream in streams:
         stream.task.cancel()
+    await until(lambda: head.call("/admin/fleet")[1]["bottleneck"] is None, 5)
 
     head.process.terminate()
     await until(lambda: '{"error": ' in watcher.log)

@@ -100,6 +100,8 @@ def _stage(stage: StageSpec, readings: list[StageReading], members: list[Row]) -
 
 def _pressure(stage: Row) -> float:
     """The work that it could get on with, over what it can run at once."""
+    if not (stage["running"] or stage["queued"]):  # Demand is a mean, and stands still during a pause.
+        return 0
     return float(stage["demand"] / stage["slots"] if stage["slots"] else stage["demand"] and math.inf)
 
 
