@@ -10,7 +10,7 @@ from pytest import approx
 
 from omni_head import Omni
 from omni_pipeline import Audio, SamplingParams
-from tests.cluster import custom, synthetic
+from tests.cluster import counting, custom, synthetic
 
 ASK = {"extra_body": {"return_metrics": True}}
 HELLO = [{"role": "user", "content": "hello there"}]
@@ -127,6 +127,12 @@ async def test_log_stats_ends_a_batch_job_with_a_table(cluster):
     )
     assert "3 requests: 2 ok, 1 stage_failed" in job.log
     assert re.search(r"tokens out +2( +16){4}\n", job.log)
+    assert re.search(r"\n\(all\) +whole request +3 ", job.log)
+
+
+async def test_log_stats_leaves_a_streamed_answer_its_own_line(cluster):
+    job = await cluster.finish("omni-head", "run", "synthetic", "--prompt", "hi", "--log-stats")
+    assert counting(16) in job.log.splitlines()
 
 
 @pytest.mark.parametrize("step", ["head.story_of", "telemetry.recorder.Recorder.ended"])

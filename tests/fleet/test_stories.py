@@ -67,6 +67,7 @@ async def test_trouble_is_remembered_through_a_flood_and_history_is_bounded(clus
         ("starved", "unavailable"),
         ("failed", "stage_failed"),
     ]
+    assert re.search(r'starved: unavailable after [\d.]+ m?s: stage "b" has had no', head.process.log)
     assert troubled[0]["stages"][1]["metrics"]["queue_s"] >= 0.3
     assert len(head.call("/admin/stories?limit=7")[1]["stories"]) == 7
     for query in ("limit=0", "limit=many", "limit=501", "troubled=perhaps", "limt=3"):

@@ -147,8 +147,8 @@ async def _answer(deployment: Deployment, job: Job, output_dir: Path | None) -> 
                 outputs[source.name] += chunks
                 if source.name in texts[-1:]:
                     click.echo("".join(chunk.text for chunk in chunks), nl=False)
-    if texts:
-        click.echo()
+        if texts:  # Before the request is released, which may log a line.
+            click.echo()
     for name in texts[:-1]:  # They ran at the same time, so only one could be shown as it came.
         click.echo(f"[{name}] {Chunk.join(outputs[name]).text}")
     for step in job.route:

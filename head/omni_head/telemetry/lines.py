@@ -29,7 +29,9 @@ def log_trouble(story: Story) -> None:
         for leg in chapter.legs
         if leg.replica and leg.ending not in ("done", "stopped")
     ]
-    ending = f"{story.error_to_publish or 'ok'} after {measures.written(story.seconds, 'seconds')}"
+    ending = f"{story.outcome} after {measures.written(story.seconds, 'seconds')}"
+    if story.error_to_publish not in (None, story.outcome):
+        ending += f": {story.error_to_publish}"
     extra = about(story.id, outcome=story.outcome)
     requests_log.info("request %s: %s", story.id, "; ".join([*moves[-3:], ending]), extra=extra)
 

@@ -13,6 +13,7 @@ from omni_head.table import table
 from omni_pipeline.spec import Pipeline
 
 _SAMPLE_SIZE = 10_000
+_EVERY_STAGE = "(all)"
 _HEADER = ("STAGE", "MEASURE", "COUNT", "MEAN", "P50", "P99", "MAX")
 
 
@@ -43,13 +44,12 @@ class _Column:
 class Summary:
     def __init__(self, pipeline: Pipeline) -> None:
         self._outcomes: Counter[str] = Counter()
-        self._columns: dict[str, dict[str, _Column]] = {stage.name: {} for stage in pipeline.stages} | {
-            "": {}
-        }
+        self._columns: dict[str, dict[str, _Column]] = {stage.name: {} for stage in pipeline.stages}
+        self._columns[_EVERY_STAGE] = {}
 
     def add(self, story: Story) -> None:
         self._outcomes[story.outcome] += 1
-        self._note("", measures.OF_A_REQUEST, story)
+        self._note(_EVERY_STAGE, measures.OF_A_REQUEST, story)
         for chapter in story.stages:
             for measure in measures.OF_A_STAGE if chapter.legs else ():
                 self._note(chapter.stage, measure, chapter.metrics)
