@@ -37,6 +37,6 @@ RUN useradd --uid 10001 --create-home omnifleet \
     && install --directory --owner omnifleet /cache
 ENV XDG_CACHE_HOME=/cache PYTHONUNBUFFERED=1
 RUN --mount=type=bind,target=/source \
-    cd /source && pip install --no-cache-dir --constraint constraints.txt .
+    cd /source && pip install --no-cache-dir --constraint constraints.txt ".[otel]"
 USER 10001:10001
 CMD ["omni-head", "--help"]
