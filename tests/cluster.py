@@ -72,6 +72,21 @@ def custom(class_name, name="only", **keys):
     return {"name": name, "engine": f"{STAGES}:{class_name}", **keys}
 
 
+EVERY_MEDIUM = (
+    custom("Hears", "hear", accepts=["audio"], produces=["text"]),
+    synthetic("write", inputs=[], token_ms=20, final_output_type="text"),
+    custom("Hums", "hum", produces=["audio"], final_output_type="audio"),
+    custom(
+        "PaintsInSteps",
+        "paint",
+        inputs=[],
+        accepts=["text"],
+        produces=["image"],
+        final_output_type="image",
+    ),
+)
+
+
 class Process(subprocess.Popen):
     def __init__(self, arguments, log_file, **settings):
         self._log_file = log_file

@@ -1,5 +1,6 @@
 """What is measured of each request, wherever it is shown."""
 
+import asyncio
 import json
 import logging
 import re
@@ -10,7 +11,7 @@ from pytest import approx
 
 from omni_head import Omni
 from omni_pipeline import Audio, SamplingParams
-from tests.cluster import counting, custom, synthetic
+from tests.cluster import EVERY_MEDIUM, counting, synthetic
 
 ASK = {"extra_body": {"return_metrics": True}}
 HELLO = [{"role": "user", "content": "hello there"}]
@@ -18,32 +19,8 @@ WAV = ("a.wav", Audio.from_samples([0.1] * 32_000, 16_000).to_wav())
 
 
 @pytest.fixture(scope="module")
-def pipeline(module_cluster):
-    return module_cluster.pipeline(
-        custom("Hears", "hear", accepts=["audio"], produces=["text"]),
-        synthetic("write", inputs=[], token_ms=20, final_output_type="text"),
-        custom("Hums", "hum", produces=["audio"], final_output_type="audio"),
-        custom(
-            "PaintsInSteps",
-            "paint",
-            inputs=[],
-            accepts=["text"],
-            produces=["image"],
-            final_output_type="image",
-        ),
-    )
-
-
-@pytest.fixture(scope="module")
-def started():
-    return []
-
-
-@pytest.fixture
-async def head(module_cluster, pipeline, started):
-    if not started:
-        started.append(await module_cluster.head(pipeline, up=4))
-    return started[0]
+def head(module_cluster):
+    return asyncio.run(module_cluster.head(module_cluster.pipeline(*EVERY_MEDIUM), up=4))
 
 
 def last_event(response):

@@ -8,7 +8,7 @@ import urllib.request
 from contextlib import suppress
 
 from omni_pipeline import Audio
-from tests.cluster import ROOT, custom, free_port, synthetic, until
+from tests.cluster import EVERY_MEDIUM, ROOT, free_port, until
 
 MONITORING = ROOT / "charts/omnifleet/monitoring"
 _HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -23,19 +23,7 @@ def dashboard_queries():
 
 
 async def test_every_query_finds_numbers_in_what_a_head_exports(cluster):
-    pipeline = cluster.pipeline(
-        custom("Hears", "hear", accepts=["audio"], produces=["text"]),
-        synthetic("write", inputs=[], token_ms=2, final_output_type="text"),
-        custom("Hums", "hum", produces=["audio"], final_output_type="audio"),
-        custom(
-            "PaintsInSteps",
-            "paint",
-            inputs=[],
-            accepts=["text"],
-            produces=["image"],
-            final_output_type="image",
-        ),
-    )
+    pipeline = cluster.pipeline(*EVERY_MEDIUM)
     head, address = await cluster.head(pipeline, up=4), f"127.0.0.1:{free_port()}"
     job = {"job_name": "head", "scrape_interval": "200ms", "static_configs": [{"targets": [head.url[7:]]}]}
     (cluster.folder / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
