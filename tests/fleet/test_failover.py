@@ -12,6 +12,12 @@ async def all_whole(streams, count):
     assert [await stream.whole() for stream in streams] == [counting(count)] * len(streams)
 
 
+async def one_survives(head):
+    """A dying process closes its sockets before it can be reaped, so the head may notice first."""
+    await until(lambda: [process.poll() for process in head.processes.values()].count(None) == 1)
+    await head.up(1)
+
+
 async def test_a_kill_in_any_stage_loses_nothing_and_redoes_only_that_stage(cluster):
     stages = [synthetic("a", token_ms=5), synthetic("b"), synthetic("c", payload_mib=0.1)]
     head = await cluster.head(cluster.pipeline(*(stage | {"num_replicas": 2} for stage in stages)), up=6)
@@ -113,7 +119,7 @@ async def test_a_request_that_crashes_replicas_kills_three_and_its_neighbours_fi
     assert (poison.status, poison.headers["x-should-retry"]) == (500, "false")
     assert "lost 3 replicas" in poison.error["message"]
     await all_whole(neighbours, 250)
-    assert [process.poll() for process in head.processes.values()].count(None) == 1
+    await one_survives(head)
 
 
 async def test_a_request_that_crashes_late_is_not_cleared_by_redoing_its_harmless_start(cluster):
@@ -122,7 +128,7 @@ async def test_a_request_that_crashes_late_is_not_cleared_by_redoing_its_harmles
     status, _ = await asyncio.to_thread(head.call, "/v1/completions", {"model": "test", "prompt": "poison"})
     assert status == 500
     assert [await stream.whole() for stream in neighbours] == ["fine"] * 4
-    assert [process.poll() for process in head.processes.values()].count(None) == 1
+    await one_survives(head)
 
 
 async def test_repeating_what_was_sent_is_not_a_stall(cluster):
