@@ -9,10 +9,20 @@ from omni_pipeline import Audio, Image, InvalidRequest
 MAX_ATTACHMENTS = 128
 MAX_REQUEST_PIXELS = 256_000_000
 _LOW_DETAIL_SIDE = 512  # As OpenAI's.
+_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 def is_inline(url: str) -> bool:
     return url[:5].lower() == "data:"
+
+
+def from_base64(text: str, param: str) -> bytes:
+    """In lines or not, padded or not, in either alphabet. Skipping any other sign would garble the file."""
+    try:
+        digits = text.encode("ascii").translate(_FROM_URL_SAFE, b" \t\r\n")
+        return base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
+    except ValueError as error:
+        raise InvalidRequest(f"{param}: not valid base64: {error}", param=param) from None
 
 
 class Attachments:
@@ -31,10 +41,7 @@ class Attachments:
         header, _, content = url.partition(",")
         if not header.endswith(";base64"):
             raise InvalidRequest(f"{param}: expected data:...;base64,...", param=param)
-        try:
-            return base64.b64decode(content)
-        except ValueError as error:
-            raise InvalidRequest(f"{param}: not valid base64: {error}", param=param) from None
+        return from_base64(content, param)
 
     def sound(self, file: bytes, param: str) -> Audio:
         from omni_pipeline import audio

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from omni_head.attachments import Attachments
+from omni_head.attachments import Attachments, from_base64, is_inline
 from omni_head.validation import Strict
 from omni_pipeline import Attachment, Audio, InvalidRequest, Message, Prompt, ToolCall
 
@@ -19,7 +19,7 @@ class RefusalPart(Strict, tag="refusal"):
 
 
 class InputAudio(Strict):
-    data: bytes
+    data: str
     format: str | None = None  # The file itself says.
 
 
@@ -145,7 +145,9 @@ def _attachment(
     part: AudioPart | AudioUrlPart | ImagePart, at: int, place: str, media: Attachments
 ) -> Attachment:
     if isinstance(part, AudioPart):
-        return Attachment(at, audio=media.sound(part.input_audio.data, f"{place}.input_audio.data"))
+        param, data = f"{place}.input_audio.data", part.input_audio.data
+        file = media.file_at(data, param) if is_inline(data) else from_base64(data, param)
+        return Attachment(at, audio=media.sound(file, param))
     if isinstance(part, AudioUrlPart):
         param = f"{place}.audio_url.url"
         return Attachment(at, audio=media.sound(media.file_at(part.audio_url.url, param), param))

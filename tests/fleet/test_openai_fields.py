@@ -232,6 +232,31 @@ def test_streamed_transcripts_and_speech_equal_the_whole_ones(client):
     assert audio.decode(sound, 8000, param="sound").seconds == pytest.approx(0.1, abs=0.1)
 
 
+def sent_as(client, data):
+    """The answers to a sound in each of the parts that can hold one."""
+    parts = [
+        {"type": "input_audio", "input_audio": {"data": data, "format": "wav"}},
+        {"type": "input_audio", "input_audio": {"data": f"data:;base64,{data}", "format": "wav"}},
+        {"type": "audio_url", "audio_url": {"url": f"data:audio/wav;base64,{data}"}},
+    ]
+    route = ROUTES["chat/completions"]
+    return [ask(client, route, messages=[{"role": "user", "content": [part]}], seed=1) for part in parts]
+
+
+def test_base64_is_read_however_a_tool_writes_it_and_never_garbled(client):
+    file = wav([level / 800 for level in range(-800, 800)], 16_000)
+    plain, wrapped = base64.b64encode(file).decode(), base64.encodebytes(file).decode()
+    assert {*"+/="} <= {*plain}
+    expected = sent_as(client, plain)[0]
+    assert "<0.1 s>" in expected
+    url_safe = base64.urlsafe_b64encode(file).decode()
+    for data in (plain, wrapped, wrapped.replace("\n", "\r\n"), plain.rstrip("="), url_safe):
+        assert sent_as(client, data) == [expected] * 3
+    for data in (plain.replace("+", "%2B"), f"b'{plain}'", plain + plain, f"{plain}…"):
+        for error in sent_as(client, data):
+            assert "not valid base64" in error.message and error.param.startswith("messages[0].content[0].")
+
+
 def test_low_detail_shrinks_an_image(client):
     part = {"type": "image_url", "image_url": {"url": inline(png((1024, 100))), "detail": "low"}}
     answer = client.chat.completions.create(model="test", messages=[{"role": "user", "content": [part]}])
