@@ -40,8 +40,9 @@ def recorded(
 
 
 def wav(samples, rate, channels=1, stated_bytes=None):
-    """16 bits, with the plain header that names no layout."""
-    pcm = np.repeat(np.round(np.asarray(samples) * 32767), channels).astype("<i2").tobytes()
+    """16 bits, with the plain header that names no layout. `samples` has a column a channel, or just one."""
+    levels = np.round(np.asarray(samples) * 32767)
+    pcm = (np.repeat(levels, channels) if levels.ndim == 1 else levels).astype("<i2").tobytes()
     size = len(pcm) if stated_bytes is None else stated_bytes
     layout = struct.pack("<IHHIIHH", 16, 1, channels, rate, rate * 2 * channels % 2**32, 2 * channels, 16)
     sizes = struct.pack("<I", min(36 + size, 2**32 - 1)), struct.pack("<I", size)
@@ -68,6 +69,7 @@ RECORDINGS = {
     "wav, float": lambda s: recorded(s, "wav", "pcm_f32le", 22_050),
     "wav, double": lambda s: recorded(s, "wav", "pcm_f64le", 12_345),
     "wav, telephone": lambda s: recorded(s, "wav", "pcm_mulaw", 8000),
+    "wav, opposite channels": lambda s: wav(np.outer(s.samples, [1, -0.95]), s.sample_rate, 2),
     "wav, 4 microphones": lambda s: wav(s.samples, s.sample_rate, 4),
     "wav, 10 microphones": lambda s: wav(s.samples, s.sample_rate, 10),
     "wav, piped": lambda s: recorded(s, "wav", "pcm_s16le", live=True),

@@ -23,6 +23,7 @@ MAX_INPUT_SECONDS = 1800
 _INPUT_RATES = range(1000, 384_001)
 _MAX_SAMPLES_PER_S = 768_000
 _MAX_PACKETS_PER_S = 1000
+_CANCELLED = 4  # 12 dB
 _INPUT_OPTIONS = {
     # Playlist formats are left out: they would make FFmpeg open whatever files or URLs an upload names.
     "format_whitelist": "wav,w64,aiff,caf,au,mp3,aac,flac,ogg,mov,matroska,mpeg",
@@ -98,7 +99,13 @@ def _mixed(frame: av.AudioFrame) -> bytes:
     channels = frame.to_ndarray().reshape(frame.samples, -1).T
     if not np.isfinite(channels).all():
         raise ValueError("some samples are not numbers")
-    return bytes((reduce(np.add, channels) / len(channels)).data)
+    mixed = reduce(np.add, channels) / len(channels)
+    if len(channels) == 2:
+        # A balanced microphone in a stereo socket gives opposite channels, whose average is silence.
+        apart = (channels[0] - channels[1]) / 2
+        if np.abs(apart).max(initial=0) / _CANCELLED > np.abs(mixed).max(initial=0):
+            mixed = apart
+    return bytes(mixed.data)
 
 
 def change_speed(audio: Audio, speed: float) -> Audio:
