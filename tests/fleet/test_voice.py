@@ -136,9 +136,14 @@ def test_markup_and_emoji_are_not_spoken_and_amounts_are(client):
     assert written == speak(client, "Doctor Smith paid three dollars and fifty cents for a map")
 
 
+def test_a_telephone_number_is_spoken_digit_by_digit(client):
+    assert speak(client, "Call 555-0199") == speak(client, "Call five five five, zero one nine nine")
+
+
 def test_every_kind_of_recording_gives_the_same_transcript(client):
     question = audio.decode(SPOKEN_QUESTION.read_bytes(), 22_050, param="file")
-    kinds = ["wav, 8 bits", "wav, 32 bits", "wav, piped", "mp3", "flac", "ogg", "m4a", "webm, live"]
+    kinds = ["wav, 8 bits", "wav, 32 bits", "wav, piped", "wav, opposite channels"]
+    kinds += ["mp3", "flac", "ogg", "m4a", "webm, live"]
     with ThreadPoolExecutor(8) as pool:
         heard = pool.map(lambda kind: hear(client, RECORDINGS[kind](question), language="en-US"), kinds)
     assert dict(zip(kinds, heard, strict=True)) == dict.fromkeys(kinds, "How far away is the sun?")

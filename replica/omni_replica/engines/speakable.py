@@ -10,6 +10,11 @@ Rule = tuple[re.Pattern[str], str | Callable[[re.Match[str]], str]]
 
 _NUMBER = r"\d+(?:,\d{3})*(?:\.\d+)?"
 _BEFORE_A_YEAR = r"(?:\b(?:[Ii]n|[Ss]ince|[Ff]rom|to|until|year)|\b\d\d?(?:st|nd|rd|th)?,)"
+_TELEPHONES = (
+    r"\+(?=(?:[ ()-]{0,2}\d){9})\d{1,15}(?:[ -]?\(\d{1,4}\) ?\d{1,8})?(?:[ -]\d{2,8}){0,5}",
+    r"(?:1[ .-])?(?:\(\d{3}\) ?|\d{3}[.-])\d{3}[.-]\d{4}",
+    r"(?!\d\d0-\d{3}0)\d{3}-\d{4}",  # Two round numbers are a range.
+)
 _MONEY = {
     "$": ("dollar", "dollars", "cent", "cents"),
     "€": ("euro", "euros", "cent", "cents"),
@@ -109,6 +114,11 @@ def _date(match: re.Match[str]) -> str:
     return f"{calendar.month_name[int(match[2])]} {day}{ending}, {match[1]}"
 
 
+def _telephone(match: re.Match[str]) -> str:
+    groups = ", ".join(" ".join(group) for group in re.findall(r"\d+", match[0]))
+    return f"plus {groups}" if match[0][0] == "+" else groups
+
+
 def _in_pairs(first: str, second: str, if_zero: str) -> str:
     """As years and times of day are said."""
     return (
@@ -144,7 +154,8 @@ _ENGLISH = _rules(
         r"(?<![\d:])([01]?\d|2[0-4]):([0-5]\d)(?!:?\d)(?=(\s?[apAP]\.?[mM]\b)?)",
         lambda m: _in_pairs(m[1], m[2], "" if m[3] else "o'clock"),
     ),
-    (r"(?<![\w-])(?!\d{3}-\d{4})(\d{1,4})[-\u2013](?=[$€£¥]?\d{1,4}(?![\d-]))", r"\1 to "),
+    (rf"(?<![\w$€£¥+-])(?<!\d\.)(?:{'|'.join(_TELEPHONES)})(?![\w%]|[.,-]\d)", _telephone),
+    (r"(?<![\w-])(\d{1,4})[-\u2013](?=[$€£¥]?\d{1,4}(?![\d-]))", r"\1 to "),
     (
         rf"({_BEFORE_A_YEAR} )(1[5-9])(\d\d)(?![\w%]|[.,]\d)",
         lambda m: m[1] + _in_pairs(m[2], m[3], "hundred"),
