@@ -68,7 +68,8 @@ class Sentences:
 
     def _first_end(self) -> int:
         window = self._held[: self._max_chars]
-        for boundary in _BOUNDARY.finditer(window):
+        start = len(window) - len(window.lstrip())  # Blank lines go with the next sentence.
+        for boundary in _BOUNDARY.finditer(window, start):
             end = boundary.end()
             if _PERHAPS_AN_END.search(window, 0, end) and re.match(r"[a-z\d]|\Z", window[end:]):
                 continue
@@ -76,6 +77,8 @@ class Sentences:
                 return end
         if len(window) < self._max_chars:
             return 0
+        if start:
+            return start
         return window.rfind(", ") + 2 if ", " in window else window.rfind(" ") + 1 or len(window)
 
 

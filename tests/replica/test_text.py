@@ -35,6 +35,8 @@ def test_sentences_do_not_depend_on_how_the_text_arrived_or_where_it_resumed(pie
     [
         ["Dr. Smith paid 3.50 for it. ", "Was that much? ", "No"],
         ['She said "go." ', "J. R. R. Tolkien did not.\n", "1. First\n", "2. Second"],
+        ["# Title\n", "\n\n1. First\n", "\nThe end."],
+        ["\n" * 400, "\n" * 398, "Words after blank lines stay whole."],
         ["It was 1969. ", "So was I. ", "你好。", "再见"],
         ["No. ", "It was No. 5 on Jan. 2 at 3 p.m. or so, etc. ", "See Fig. 2."],
     ],
