@@ -78,6 +78,7 @@ async def test_pictures_and_transcripts_have_measures_of_their_own_and_histogram
     with pytest.raises(openai.BadRequestError, match="srt has no room"):
         client.audio.transcriptions.create(model="test", file=WAV, response_format="srt", **ASK)
     assert head.metric("http_errors_total", status="400") >= 1
+    assert head.metric("http_errors_total", status="503") == 0  # Or Prometheus would miss the first.
 
 
 def test_python_outputs_have_each_payloads_size_and_generate_ends_with_a_summary(cluster, caplog):

@@ -19,6 +19,7 @@ Labels = tuple[tuple[str, str], ...]
 # Each series starts at 0, or Prometheus would miss its first rise.
 _OUTCOMES = ("ok", "aborted", "invalid_request", "overloaded", "stage_failed", "timed_out", "unavailable")
 _REFUSALS = ("draining", "max_held_mib", "max_queue", "max_requests")
+_HTTP_ERRORS = ("400", "401", "403", "404", "405", "408", "413", "415", "429", "500", "503", "504")
 _LONGEST_SCRAPE_S = 60
 _BATCH = 128
 
@@ -38,7 +39,7 @@ class Tally:
     def __init__(self) -> None:
         self.outcomes = dict.fromkeys(_OUTCOMES, 0)
         self.refusals = dict.fromkeys(_REFUSALS, 0)
-        self.http_errors: Counter[str] = Counter()
+        self.http_errors = Counter(dict.fromkeys(_HTTP_ERRORS, 0))
         self.histograms: dict[tuple[str, Labels], Histogram] = {}
         self._uncounted: list[Story] = []
         self._histogram(measures.OF_A_REQUEST, ())
