@@ -54,13 +54,13 @@ test-monitoring: install .venv-kube/installed
 		kubernetes-helm=4.2 kubernetes-server=1.34 kubernetes-client=1.34 docker-compose otel-tui=0.7
 	@touch $@
 
-# Needs iproute2, and root. Ray's sockets need a shorter path than pytest's own folders have.
 # Needs curl, openssl and root. The examples use the default ports, so the models are fetched first.
 test-docs: demo
 	$(BIN)/hf download --quiet distilbert/distilbert-base-uncased-finetuned-sst-2-english \
 		config.json model.safetensors tokenizer_config.json vocab.txt
 	$(ISOLATED) pytest tests/docs
 
+# Needs iproute2, and root. Ray's sockets need a shorter path than pytest's own folders have.
 test-ray: install
 	folder=$$(mktemp -d) && trap 'rm -rf $$folder' EXIT && \
 		$(ISOLATED) pytest --basetemp $$folder tests/ray_cluster
