@@ -28,6 +28,23 @@ class Unresumable(Stage):
             yield f"{token} {self.padding}"
 
 
+class Held(Stage):
+    """Counts, and declares no recovery. While a file "hold" exists, it does not load, or count past 10."""
+
+    honours = ("max_tokens",)
+
+    def __init__(self):
+        while Path("hold").exists():
+            time.sleep(0.01)
+
+    async def run(self, request):
+        for token in range(request.params.max_tokens):
+            while token > 10 and Path("hold").exists():
+                await asyncio.sleep(0.01)
+            await asyncio.sleep(0.01)
+            yield f"{token} "
+
+
 class Replayed(Unresumable):
     recovery = "replay"
 

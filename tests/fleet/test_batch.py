@@ -77,7 +77,7 @@ async def test_a_hundred_thousand_prompts_take_bounded_memory_and_survive_a_kill
     results = cluster.folder / "out/results.jsonl"
     job = start(cluster, pipeline, (json.dumps(f"{number} {'padding ' * 60}") for number in range(100_000)))
     memory = []
-    for megabytes in (1, 13):  # Of about 16.
+    for megabytes in range(1, 14):  # Of about 16. Each has a wait of its own, so a slow machine has time.
         await until(lambda: results.exists() and results.stat().st_size > megabytes * 1e6)  # noqa: B023
         memory.append(psutil.Process(job.pid).memory_info().rss)
         if megabytes == 1:
@@ -85,7 +85,7 @@ async def test_a_hundred_thousand_prompts_take_bounded_memory_and_survive_a_kill
     job.send_signal(signal.SIGKILL)
     assert (await job.exit_status(), await rival.exit_status()) == (-signal.SIGKILL, 1)
     assert "another run is writing" in rival.log
-    assert memory[1] - memory[0] < 10e6
+    assert memory[-1] - memory[0] < 10e6
     assert await start(cluster, pipeline).exit_status() == 0
     assert [record["line"] for record in records(cluster)] == list(range(1, 100_001))
 

@@ -179,8 +179,9 @@ async def test_a_replica_that_fails_everything_is_taken_out_probed_and_taken_bac
 
 @pytest.mark.parametrize("how", ["signal", "command"])
 async def test_a_drained_replica_finishes_its_work_and_exits(cluster, how):
-    head = await cluster.by_hand(custom("Unresumable"))
-    streams = await head.flowing(6, 400)
+    head = await cluster.by_hand(custom("Held"))
+    (hold := cluster.folder / "hold").touch()
+    streams = await head.flowing(6, 50)
     victim = head.busiest()
     if how == "signal":
         os.kill(victim["pid"], signal.SIGTERM)
@@ -190,7 +191,8 @@ async def test_a_drained_replica_finishes_its_work_and_exits(cluster, how):
     if how == "command":  # As Kubernetes does after a preStop hook. It must not cut the grace period short.
         os.kill(victim["pid"], signal.SIGTERM)
     await all_whole([head.stream(5) for _ in range(6)], 5)
-    await all_whole(streams, 400)
+    hold.unlink()
+    await all_whole(streams, 50)
     assert await head.processes[victim["pid"]].exit_status() == 0
     assert head.replica(victim["pid"])["served"] == victim["in_flight"]
 

@@ -204,7 +204,7 @@ async def test_tensors_on_a_gpu_arrive_there_by_every_transport(cluster):
 async def test_nothing_is_left_on_the_gpu_after_an_abort_or_a_kill_of_either_end(cluster, tmp_path):
     import torch
 
-    def used():
+    def used():  # By every process, so nothing else may run on this GPU.
         free, total = torch.cuda.mem_get_info()
         return total - free
 

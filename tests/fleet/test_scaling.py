@@ -1,7 +1,7 @@
 import asyncio
 import re
 
-from tests.cluster import counting, is_gone, synthetic, until
+from tests.cluster import counting, custom, is_gone, synthetic, until
 
 
 class Clients:
@@ -89,10 +89,11 @@ async def test_with_no_launcher_the_need_is_exported_and_the_request_is_held(clu
 
 
 async def test_scaling_down_takes_loading_replicas_first_and_then_drains_the_least_busy(cluster):
-    pipeline = cluster.pipeline(synthetic(token_ms=10, load_s=2, num_replicas=2))
+    pipeline = cluster.pipeline(custom("Held", num_replicas=2))
     head = await cluster.head(pipeline, "--api-server-count", 2, up=2)
     await until(lambda: "ready:" in head.process.log)
-    streams = await head.flowing(3, 700, headers={"x-session-id": "all on one"})
+    (hold := cluster.folder / "hold").touch()
+    streams = await head.flowing(3, 50, headers={"x-session-id": "all on one"})
     busy, (idle,) = head.busiest()["pid"], [row["pid"] for row in head.replicas() if not row["in_flight"]]
 
     command = await cluster.finish("omni-head", "scale", "only", 3, "--url", head.url)
@@ -106,7 +107,9 @@ async def test_scaling_down_takes_loading_replicas_first_and_then_drains_the_lea
     assert [row["pid"] for row in head.replicas()] == [busy]
 
     scale(head, "only", 0)
-    assert [await stream.whole() for stream in streams] == [counting(700)] * 3
+    await until(lambda: head.replica(busy)["status"] == "draining")
+    hold.unlink()
+    assert [await stream.whole() for stream in streams] == [counting(50)] * 3
     await until(lambda: is_gone(busy))
     assert head.metric("failovers_total") == 0
     for _ in range(8):  # Whichever head is asked.
