@@ -41,7 +41,7 @@ def recorded(
 
 def wav(samples, rate, channels=1, stated_bytes=None):
     """16 bits, with the plain header that names no layout. `samples` has a column a channel, or just one."""
-    levels = np.round(np.asarray(samples) * 32767)
+    levels = np.round(np.clip(samples, -1, 1) * 32767)
     pcm = (np.repeat(levels, channels) if levels.ndim == 1 else levels).astype("<i2").tobytes()
     size = len(pcm) if stated_bytes is None else stated_bytes
     layout = struct.pack("<IHHIIHH", 16, 1, channels, rate, rate * 2 * channels % 2**32, 2 * channels, 16)

@@ -103,7 +103,7 @@ def _mixed(frame: av.AudioFrame) -> bytes:
     if len(channels) == 2:
         # A balanced microphone in a stereo socket gives opposite channels, whose average is silence.
         apart = (channels[0] - channels[1]) / 2
-        if np.abs(apart).max(initial=0) / _CANCELLED > np.abs(mixed).max(initial=0):
+        if np.abs(apart).sum(dtype=float) > _CANCELLED * np.abs(mixed).sum(dtype=float):
             mixed = apart
     return bytes(mixed.data)
 

@@ -75,6 +75,13 @@ def test_any_recording_keeps_its_pitch_length_and_level(kind):
     assert 0.2 < sound.samples.std() < 0.37
 
 
+def test_a_click_in_one_of_two_opposite_channels_silences_nothing_around_it():
+    channels = np.outer(TONE.samples, [1, -1])
+    channels[5000, 0] = 1
+    sound = audio.decode(wav(channels, 22_050, 2), 22_050, param="file")
+    assert np.flatnonzero(np.abs(sound.samples - TONE.samples) > 1e-3).tolist() == [5000]
+
+
 def test_joined_files_may_differ_in_rate_and_channels():
     files = recorded(TONE, "mp3", "libmp3lame", 44_100, "stereo") + recorded(
         TONE, "mp3", "libmp3lame", 22_050
