@@ -54,10 +54,11 @@ test-monitoring: install .venv-kube/installed
 		kubernetes-helm=4.2 kubernetes-server=1.34 kubernetes-client=1.34 docker-compose otel-tui=0.7
 	@touch $@
 
-# Needs curl, openssl and root. The examples use the default ports, so the models are fetched first.
+# Needs curl, openssl and root. The examples use the default ports, so the models are fetched first:
+# a file at a time, since a mirror of the hub may not list a model's files.
 test-docs: demo
-	$(BIN)/hf download --quiet distilbert/distilbert-base-uncased-finetuned-sst-2-english \
-		config.json model.safetensors tokenizer_config.json vocab.txt
+	for file in config.json model.safetensors tokenizer_config.json vocab.txt; do \
+		$(BIN)/hf download --quiet distilbert/distilbert-base-uncased-finetuned-sst-2-english $$file || exit; done
 	$(ISOLATED) pytest tests/docs
 
 # Needs iproute2, and root. Ray's sockets need a shorter path than pytest's own folders have.
