@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 from tests.cluster import PATIENCE_S
 from tests.kube.container import Hosts, new_address
-from tests.kube.pod import Pod
+from tests.kube.pod import Pod, unless_gone
 from tests.kube.proxy import forward
 
 _LOOK_EVERY_S = 0.2
@@ -70,11 +70,24 @@ class Node:
             if any(manifest["metadata"]["uid"] not in self.history for manifest in manifests):
                 self._add_services()
             for manifest in manifests:
-                if (uid := manifest["metadata"]["uid"]) not in self.history:
+                if manifest["metadata"]["uid"] not in self.history and self._bind(manifest):
                     self._start(manifest)
-                if "deletionTimestamp" in manifest["metadata"] and not self.history[uid].deleted_at:
-                    self.history[uid].deleted_at = time.monotonic()
+            wanted = {
+                each["metadata"]["uid"] for each in manifests if "deletionTimestamp" not in each["metadata"]
+            }
+            for uid, pod in self.history.items():
+                if uid not in wanted and not pod.deleted_at:
+                    pod.deleted_at = time.monotonic()
             await asyncio.sleep(_LOOK_EVERY_S)
+
+    def _bind(self, manifest):
+        name = manifest["metadata"]["name"]
+        with unless_gone():
+            self._release.call(
+                f"pods/{name}/binding", {"metadata": {"name": name}, "target": {"name": "test"}}
+            )
+            return True
+        return False
 
     def _add_services(self):
         for service in self._release.all("services"):

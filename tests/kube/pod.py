@@ -3,7 +3,8 @@
 import asyncio
 import re
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from urllib.error import HTTPError
 
 import aiohttp
 
@@ -12,6 +13,16 @@ from tests.kube.container import Container
 from tests.kube.release import port_number, role
 
 PROBE_EVERY_S = 0.25  # Sooner than the pod asks, and one failure counts.
+
+
+@contextmanager
+def unless_gone():
+    """A pod that had no node when its deletion began gets no grace period: it may vanish at any moment."""
+    try:
+        yield
+    except HTTPError as error:
+        if error.code != 404 and "is being deleted" not in error.__notes__[0]:
+            raise
 
 
 class Pod:
@@ -48,9 +59,6 @@ class Pod:
 
     async def live(self):
         """Until it is deleted. Fails if a kubelet would have to restart it, or to kill it."""
-        self._release.call(
-            f"pods/{self.name}/binding", {"metadata": {"name": self.name}, "target": {"name": "test"}}
-        )
         probe, has_started = self._spec["startupProbe"], False
         deadline = time.monotonic() + probe["periodSeconds"] * probe["failureThreshold"]
         while not self.deleted_at:
@@ -61,7 +69,8 @@ class Pod:
             assert has_started or time.monotonic() < deadline, f"{self.name} has failed its start-up probe"
             await asyncio.sleep(PROBE_EVERY_S * (4 if self.is_ready else 1))
         await self._stop()
-        self._release.call(f"pods/{self.name}", {"gracePeriodSeconds": 0}, "DELETE")
+        with unless_gone():
+            self._release.call(f"pods/{self.name}", {"gracePeriodSeconds": 0}, "DELETE")
 
     async def _stop(self):
         before = self._spec["lifecycle"]["preStop"]["sleep"]["seconds"] if "lifecycle" in self._spec else 0
@@ -76,7 +85,8 @@ class Pod:
             now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
             condition = {"type": "Ready", "status": str(is_ready), "lastTransitionTime": now}
             status = {"phase": "Running", "conditions": [condition]}
-            self._release.call(f"pods/{self.name}/status", {"status": status}, "PATCH")
+            with unless_gone():
+                self._release.call(f"pods/{self.name}/status", {"status": status}, "PATCH")
 
     def _mount(self, mount, group):
         volume = next(each for each in self.manifest["spec"]["volumes"] if each["name"] == mount["name"])
