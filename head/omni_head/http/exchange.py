@@ -22,6 +22,7 @@ from omni_head.requests.job_builder import JobBuilder, StageParams
 from omni_head.requests.json_limits import check_json
 from omni_head.requests.reply import Reply
 from omni_head.scheduling.job import Job
+from omni_head.tenants.tenant import DEFAULT
 from omni_pipeline import InvalidRequest, Prompt
 from omni_pipeline.route import Route
 from omni_pipeline.sampling import MAX_DEPTH
@@ -52,6 +53,7 @@ class Exchange:
         "request_id",
         "siblings",
         "stream",
+        "tenant",
         "unique_id",
     )
 
@@ -62,6 +64,8 @@ class Exchange:
         self.job_builder, self.siblings, self.head, self.http = job_builder, siblings, job_builder.head, http
         self.unique_id = random.getrandbits(96).to_bytes(12).hex()
         self.request_id = _label(given) if (given := http.headers.get("x-request-id")) else self.unique_id
+        self.tenant = DEFAULT
+        """Whose key the request has."""
         self.reply = Reply(self.head)
         self.reply.on_drop = self._hang_up_if_stuck
         self.stream: Stream | None = None
@@ -163,6 +167,7 @@ class Exchange:
             trace_headers=trace,
             wants_items=False,
             playback=playback,
+            tenant=self.tenant.name,
         )
         return self.job_builder.for_model(job, body.model)
 

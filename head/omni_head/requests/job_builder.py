@@ -5,7 +5,7 @@ import functools
 from msgspec.structs import replace
 
 from omni_head.head import Head
-from omni_head.scheduling.job import Job
+from omni_head.scheduling.job import DEFAULT_TENANT, Job
 from omni_pipeline import InvalidRequest, Prompt, SamplingParams, route
 from omni_pipeline.config.spec import Modality
 from omni_pipeline.errors import NotFound, unknown
@@ -53,6 +53,7 @@ class JobBuilder:
         trace_headers: dict[str, str] | None = None,
         wants_items: bool = True,
         playback: bool = True,
+        tenant: str = DEFAULT_TENANT,
     ) -> Job:
         return Job(
             request_id,
@@ -66,6 +67,7 @@ class JobBuilder:
             trace_headers,
             wants_items,
             playback,
+            tenant=tenant,
         )
 
     @property

@@ -10,6 +10,8 @@ from omni_pipeline.config.spec import FinishReason, Pipeline
 from omni_pipeline.route import Route, Step
 from omni_wire.messages import Usage
 
+DEFAULT_TENANT = "default"
+
 
 class Job(msgspec.Struct, frozen=True, gc=False):
     """One prompt's way through the pipeline. `id` is only a label, and may repeat."""
@@ -31,6 +33,7 @@ class Job(msgspec.Struct, frozen=True, gc=False):
     """Its place among the jobs that one caller sent together."""
     is_of_a_call: bool = False
     """A draining head still admits it, so that the call can finish its turn."""
+    tenant: str = DEFAULT_TENANT
 
 
 class Delivery(msgspec.Struct, frozen=True, gc=False):

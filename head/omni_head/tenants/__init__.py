@@ -1,0 +1,1 @@
+"""Who the callers are: their keys, their limits and what they have used."""

@@ -1,0 +1,24 @@
+"""One tenant, as the tenants file describes it."""
+
+import msgspec
+
+from omni_head.scheduling.job import DEFAULT_TENANT
+
+
+class Tenant(msgspec.Struct, frozen=True, gc=False):
+    """It holds no key. A limit of None is no limit."""
+
+    name: str
+    weight: float = 1
+    max_concurrency: int | None = None
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+    models: frozenset[str] | None = None
+    """The names of the pipelines that it may use."""
+
+    def may_use(self, pipeline: str) -> bool:
+        return self.models is None or pipeline in self.models
+
+
+DEFAULT = Tenant(DEFAULT_TENANT)
+"""Whoever has an `--api-key`, or every caller of a head that asks for no key."""
