@@ -21,7 +21,7 @@ ROOMY = Bounds(100, 1 << 30)
 
 
 def sibling(index, folder):
-    head = SimpleNamespace(voices=UploadedVoices(MemoryStore()), reports=AnyReports())
+    head = SimpleNamespace(store=(store := MemoryStore()), voices=UploadedVoices(store), reports=AnyReports())
     share_store(siblings := Siblings(SimpleNamespace(head=head), index, 2, folder))
     return siblings
 
@@ -64,7 +64,7 @@ async def test_keys_are_any_text_and_collections_are_apart(store):
 
 async def test_a_put_past_the_bounds_changes_nothing(store):
     async def put(key, size):
-        return await store.put("c", key, Record(1, b"s", bytes(size - 1)), Bounds(2, 10))
+        return bool(await store.put("c", key, Record(1, b"s", bytes(size - 1)), Bounds(2, 10)))
 
     assert [await put("a", 6), await put("b", 5), await put("b", 3), await put("c", 1)] == [1, 0, 1, 0]
     assert [await put("a", 8), await put("a", 7)] == [False, True]

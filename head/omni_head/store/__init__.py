@@ -1,1 +1,1 @@
-"""What callers leave with a head for later requests."""
+"""What must outlive a request or a head: in memory, in SQLite, or in Valkey or Redis."""
