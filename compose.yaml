@@ -14,6 +14,7 @@ x-process: &process
   environment: &environment
     HOME: /tmp
     OMNI_CLUSTER_SECRET: ${OMNI_CLUSTER_SECRET:?set it to 16 or more random characters}
+    OMNI_SECOND_CLUSTER_SECRET: # Passed on if it is set, while you change the secret.
 
 x-replica: &replica
   <<: *process

@@ -19,6 +19,10 @@ images:
 secrets:
   # A Secret with the keys cluster-secret, api-key and admin-key. Without one, the chart generates its own.
   existingSecret: ""
+  # The Secret's key that holds the cluster secret, and one whose secret is accepted too while you change it
+  # (see docs/security.md). Both names begin with cluster-secret.
+  clusterSecretKey: cluster-secret
+  secondClusterSecretKey: ""
   # false opens /v1 to whoever can reach a head.
   requireApiKey: true
   # A Secret with tls.crt, tls.key and ca.crt, to use for gRPC. The cluster secret encrypts it otherwise.

@@ -35,7 +35,7 @@ class Coordinators:
         if credentials.grpc_tls:
             self._channel_credentials = channel_credentials(credentials.grpc_tls)
         elif keys:
-            self._channel_credentials = grpc.ssl_channel_credentials(keys.ca, keys.key, keys.cert)
+            self._channel_credentials = grpc.ssl_channel_credentials(keys.accepted_cas, keys.key, keys.cert)
             self._server_name = keys.NAME
 
     def __str__(self) -> str:
@@ -70,15 +70,15 @@ def listen(server: grpc.aio.Server, address: str, credentials: Credentials) -> i
         cert, key, ca = credentials.grpc_tls.read()
         assert cert and key
     elif keys := credentials.keys:
-        cert, key, ca = keys.cert, keys.key, keys.ca
+        cert, key, ca = keys.cert, keys.key, keys.accepted_cas
     else:
         return server.add_insecure_port(address)
     return server.add_secure_port(address, grpc.ssl_server_credentials([(key, cert)], ca, ca is not None))
 
 
 class TokenCheck(grpc.aio.ServerInterceptor):
-    def __init__(self, token: str) -> None:
-        self._token = token.encode()
+    def __init__(self, tokens: Sequence[str]) -> None:
+        self._tokens = [token.encode() for token in tokens]
 
     async def intercept_service(
         self,
@@ -87,7 +87,8 @@ class TokenCheck(grpc.aio.ServerInterceptor):
     ) -> Any:
         presented = str(dict(handler_call_details.invocation_metadata).get(_TOKEN_HEADER, ""))
         is_open = handler_call_details.method.startswith(_OPEN_SERVICES)
-        if is_open or hmac.compare_digest(presented.encode(errors="replace"), self._token):
+        encoded = presented.encode(errors="replace")
+        if is_open or any(hmac.compare_digest(encoded, token) for token in self._tokens):
             return await continuation(handler_call_details)
 
         async def refuse(_: Any, context: grpc.aio.ServicerContext[Any, Any]) -> None:

@@ -27,7 +27,7 @@ async def run_coordinator(
 ) -> AsyncIterator[int]:
     """Yields the port that it listens on. If `port` is 0, it picks a free one."""
     credentials.check_listening("the coordinator", host)
-    checks = [TokenCheck(keys.token)] if (keys := credentials.keys) else []
+    checks = [TokenCheck(keys.accepted_tokens)] if (keys := credentials.keys) else []
     server = grpc.aio.server(options=SERVER_OPTIONS, interceptors=checks)
     service = CoordinatorService(store, only_pipeline)
     coordinator_pb2_grpc.add_CoordinatorServicer_to_server(service, server)

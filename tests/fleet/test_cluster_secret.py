@@ -24,6 +24,7 @@ from omni_wire.codec import TO_HEAD
 from omni_wire.curve import Curve
 from tests.certificates import Authority
 from tests.cluster import counting, free_port, synthetic, until
+from tests.fleet.secret_phases import as_on_another_host
 
 SECRET, OTHER = "the secret of this fleet", "the secret of another fleet"
 WITH_SECRET = {"OMNI_CLUSTER_SECRET": SECRET}
@@ -166,13 +167,7 @@ async def test_the_secret_keeps_records_prompts_and_payloads_off_the_wire(cluste
     servers.append(await tap.open(("127.0.0.1", coordinator), head.coordinator.split(":")))
     ports = "--port", port, "--payload-port", payload_port, "--advertise", "127.0.0.2"
     cluster.replica(pipeline, f"127.0.0.1:{coordinator}", *ports, env=env)
-    # As on another host, the producer's Unix socket is out of its reach.
-    (cluster.folder / "sitecustomize.py").write_text(
-        "import socket\n"
-        "connect = socket.socket.connect\n"
-        "socket.socket.connect = lambda self, to: connect(self, '' if isinstance(to, str) else to)\n"
-    )
-    cluster.replica(pipeline, head.coordinator, stage="check", env=env | {"PYTHONPATH": str(cluster.folder)})
+    cluster.replica(pipeline, head.coordinator, stage="check", env=as_on_another_host(cluster, env))
     await head.up(2)
     assert await head.stream(3, "my private question").whole() == counting(3)
     assert len(tap.heard) > 2**20

@@ -4,6 +4,8 @@ import json
 import os
 import subprocess
 
+import pytest
+
 from omni_runtime.pipelines import load_pipeline
 from tests.cluster import PATIENCE_S, ROOT, counting, until
 from tests.kube.caller import Caller
@@ -29,6 +31,13 @@ def read_compose(folder, environment):
 def test_it_asks_for_a_cluster_secret(tmp_path):
     done = read_compose(tmp_path, {})
     assert done.returncode and "OMNI_CLUSTER_SECRET" in done.stderr
+
+
+@pytest.mark.parametrize("second", [{}, {"OMNI_SECOND_CLUSTER_SECRET": "another sixteen characters"}])
+def test_every_service_gets_a_second_secret_only_if_it_is_set(tmp_path, second):
+    services = json.loads(read_compose(tmp_path, KEYS | second).stdout)["services"].values()
+    given = {service["environment"].get("OMNI_SECOND_CLUSTER_SECRET") for service in services}
+    assert given == {second.get("OMNI_SECOND_CLUSTER_SECRET")}
 
 
 async def test_its_commands_serve_a_request(cluster):

@@ -28,6 +28,8 @@ CASES = [
         {"head": {"tls": {"secret": "mine"}}, "metrics": {"serviceMonitor": {"enabled": True}}},
         "needs metrics.serviceMonitor.tlsConfig",
     ),
+    ({"secrets": {"secondClusterSecretKey": "cluster-secret"}}, "are both cluster-secret"),
+    ({"secrets": {"secondClusterSecretKey": "admin-key"}}, "/secrets/secondClusterSecretKey"),
     ({"files": {"pipeline.yaml": ""}}, "put the pipeline there"),
     ({"stages": {"think": {}}}, "stages.think: the pipeline has no such stage; it has synthetic"),
     ({"stages": {"synthetic": {"replicas": 2}}}, "'replicas' not allowed"),

@@ -39,11 +39,15 @@ async def test_replicas_are_placed_by_their_needs_and_replaced_when_they_or_thei
     assert f"Ray node {HEAD} lacks the cluster secret" in refused.log
 
     with_gpus = "--address", address, "--num-cpus", 2, "--num-gpus", 2
-    first = await start_node(cluster, NODES[0], *with_gpus, env=secret)
+    # The fleet is changing its secret, and this node is a phase ahead of the head.
+    other = "the next secret of this fleet"
+    ahead = {"OMNI_CLUSTER_SECRET": other, "OMNI_SECOND_CLUSTER_SECRET": SECRET}
+    first = await start_node(cluster, NODES[0], *with_gpus, env=ahead)
     pipeline = cluster.pipeline(
         synthetic(token_ms=10, num_replicas=2, num_gpus=1, dispatch_timeout_s=PATIENCE_S)
     )
-    head = await cluster.head(pipeline, *ray, "--coordinator-host", HEAD, env=secret, up=2)
+    both = secret | {"OMNI_SECOND_CLUSTER_SECRET": other}
+    head = await cluster.head(pipeline, *ray, "--coordinator-host", HEAD, env=both, up=2)
     assert sorted(map(gpus_of, head.replicas())) == [(NODES[0], "0"), (NODES[0], "1")]
 
     streams = await head.flowing(4, 300)

@@ -10,7 +10,8 @@ import tarfile
 import pytest
 
 from omni_wire.messages import PROTOCOL
-from tests.cluster import ROOT, counting, custom, until
+from tests.cluster import ROOT, counting, custom, synthetic, until
+from tests.fleet.secret_phases import OLD, as_on_another_host, in_phase
 
 pytestmark = pytest.mark.install
 LAST_RELEASE = "b8fd2f6"
@@ -43,6 +44,18 @@ async def test_streams_move_between_replicas_of_two_versions(cluster, released, 
     await until(lambda: head.replica(stays.pid)["in_flight"] == 4)
     hold.unlink()
     assert [await stream.whole() for stream in streams] == [counting(50)] * 4
+
+
+@pytest.mark.parametrize("head_is_old", [True, False])
+async def test_the_last_release_works_with_a_process_that_has_a_second_secret(cluster, released, head_is_old):
+    old = released | {"OMNI_CLUSTER_SECRET": OLD}
+    of_head, of_replica = (old, in_phase(1)) if head_is_old else (in_phase(1), old)
+    stages = synthetic("make", payload_mib=1), synthetic("check", transports={"make": "pull"})
+    head = await cluster.head(pipeline := cluster.pipeline(*stages), "--worker-backend", "none", env=of_head)
+    cluster.replica(pipeline, head.coordinator, env=of_head)
+    cluster.replica(pipeline, head.coordinator, stage="check", env=as_on_another_host(cluster, of_replica))
+    await head.up(2)
+    assert await head.stream(3).whole() == counting(3)
 
 
 async def test_a_replica_of_the_last_release_is_never_given_a_video_that_it_would_skip(cluster, released):

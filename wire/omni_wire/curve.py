@@ -17,6 +17,8 @@ class Curve:
     def __init__(self, keys: "ClusterKeys") -> None:
         self._head, self._replica = (z85.encode(keys.derive(f"curve {side}")) for side in ("head", "replica"))
         self._head_public, self._replica_public = map(zmq.curve_public, (self._head, self._replica))
+        self.second = Curve(keys.second) if keys.second else None
+        """A listening socket has one key, so a replica never uses this. A head tries it after the first."""
 
     def as_head(self, socket: zmq.Socket[bytes]) -> None:
         socket.curve_secretkey, socket.curve_publickey = self._head, self._head_public

@@ -26,6 +26,7 @@ _get_option: Callable[..., Any] = zmq.backend.Socket.get
 _ZERO_COPY_BYTES = 1 << 20
 _HANDSHAKE_MS = 5000
 _REFUSED = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+_WATCHED = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED | _REFUSED
 
 
 def new_context() -> zmq.Context[zmq.Socket[bytes]]:
@@ -110,7 +111,10 @@ class _Reader:
 
 
 class Dialer:
-    """A head's connection to one replica. It connects once: `on_lost` is the last thing it calls."""
+    """A head's connection to one replica. It never reconnects: `on_lost` is the last thing it calls.
+
+    If the handshake fails and there is a second cluster secret, it tries once more with that.
+    """
 
     def __init__(
         self,
@@ -122,26 +126,9 @@ class Dialer:
         after_frames: Callable[[], None] | None = None,
     ) -> None:
         """Raises ConnectionError if the address cannot be used, or no socket can be had."""
-        self._on_lost, self._address = on_lost, address
-        try:
-            with ExitStack() as on_failure:
-                self._socket = socket = on_failure.enter_context(_open(context, zmq.DEALER, address))
-                # ZMQ would reconnect to whoever has the address next. This socket is closed long before.
-                socket.reconnect_ivl = 3_600_000
-                if curve:
-                    curve.as_head(socket)
-                events = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED | _REFUSED
-                monitor = on_failure.enter_context(socket.get_monitor_socket(events))
-                socket.connect(f"tcp://{address}")
-                on_failure.pop_all()
-        except zmq.ZMQError as error:
-            raise ConnectionError(error.strerror) from None
-        self._monitor = _Reader(
-            monitor, lambda: self._lost(parse_monitor_message(monitor.recv_multipart())["event"])
-        )
-        self._frames = _Reader(
-            socket, lambda: on_frame(socket.recv(_NOBLOCK, copy=False).buffer), after_frames
-        )
+        self._context, self._address = context, address
+        self._on_frame, self._on_lost, self._after_frames = on_frame, on_lost, after_frames
+        self._connect(curve)
 
     def send(self, data: bytearray) -> bool:
         """False if the frame was not queued, after which the connection is of no use."""
@@ -149,6 +136,8 @@ class Dialer:
             _send(self._socket, data, _NOBLOCK, len(data) < _ZERO_COPY_BYTES)
         except zmq.ZMQError:
             return False
+        if self._is_in_handshake:
+            self._early_frames.append(data)
         self._frames.recheck()
         return True
 
@@ -158,12 +147,55 @@ class Dialer:
         self._monitor.close()
         self._frames.close()
 
-    def _lost(self, event: int) -> None:
+    def _connect(self, curve: Curve | None) -> None:
+        try:
+            with ExitStack() as on_failure:
+                socket = on_failure.enter_context(_open(self._context, zmq.DEALER, self._address))
+                # ZMQ would reconnect to whoever has the address next. This socket is closed long before.
+                socket.reconnect_ivl = 3_600_000
+                if curve:
+                    curve.as_head(socket)
+                monitor = on_failure.enter_context(socket.get_monitor_socket(_WATCHED))
+                socket.connect(f"tcp://{self._address}")
+                on_failure.pop_all()
+        except zmq.ZMQError as error:
+            raise ConnectionError(error.strerror) from None
+        self._socket, self._curve, self._is_in_handshake = socket, curve, True
+        self._early_frames: list[bytearray] = []  # A failed handshake delivers none of these.
+        self._monitor = _Reader(
+            monitor, lambda: self._on_event(parse_monitor_message(monitor.recv_multipart())["event"])
+        )
+        on_frame = self._on_frame
+        self._frames = _Reader(
+            socket, lambda: on_frame(socket.recv(_NOBLOCK, copy=False).buffer), self._after_frames
+        )
+
+    def _on_event(self, event: int) -> None:
+        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self._is_in_handshake, self._early_frames = False, []
+            return
         self._frames.read(MAX_QUEUED_FRAMES)  # The replica's last frames may have arrived with this event.
-        if not self._socket.closed:
-            self.close()
-            why = ", as it is if the two differ in their cluster secret" if event & _REFUSED else ""
+        if self._socket.closed:
+            return
+        self.close()
+        # A replica that cannot decrypt the head's greeting just hangs up.
+        has_hung_up = self._is_in_handshake and event == zmq.EVENT_DISCONNECTED
+        is_refused = bool(event & _REFUSED or (self._curve and has_hung_up))
+        if is_refused and self._curve and self._curve.second:
+            self._try_again(self._curve.second)
+        else:
+            why = ", as it is if the two differ in their cluster secret" if is_refused else ""
             self._on_lost(f"the connection to {self._address} is closed{why}")
+
+    def _try_again(self, curve: Curve) -> None:
+        frames = self._early_frames
+        try:
+            self._connect(curve)
+        except ConnectionError as error:
+            self._on_lost(f"cannot connect to {self._address}: {error}")
+            return
+        for frame in frames:
+            self.send(frame)  # They fitted into the last socket's queue, so they fit into this one's.
 
 
 class Listener:

@@ -20,7 +20,13 @@ from omni_pipeline.errors import Unavailable, unknown
 from omni_runtime.command import is_address
 from omni_runtime.logs import Logs, TextFormatter
 from omni_runtime.pipelines import load_pipeline
-from omni_runtime.security.credentials import Credentials, check_secret, read_credentials
+from omni_runtime.security.credentials import (
+    SECOND_SECRET_VARIABLE,
+    SECRET_VARIABLE,
+    Credentials,
+    check_secret,
+    read_credentials,
+)
 from omni_runtime.security.tls import Tls
 
 Source = str | os.PathLike[str]
@@ -37,6 +43,7 @@ class Lifetime:
         worker_backend: WorkerBackend | None = None,
         ray_address: str | None = None,
         cluster_secret: str | None = None,
+        second_cluster_secret: str | None = None,
         init_timeout: float = 600,
         log_stats: bool = False,
         otlp_traces_endpoint: str | None = None,
@@ -50,7 +57,8 @@ class Lifetime:
         if (source := pipeline or model) is None or (pipeline and model):
             raise PipelineError("give a pipeline or a model, and only one of them")
         self._pipeline = _load(os.fspath(source), stage_overrides, engine_keywords)
-        settings = _settings(coordinator, worker_backend, ray_address, cluster_secret, init_timeout)
+        credentials = _credentials(cluster_secret, second_cluster_secret)
+        settings = _settings(coordinator, worker_backend, ray_address, credentials, init_timeout)
         settings = replace(settings, telemetry=Telemetry(bool(log_stats), otlp_traces_endpoint))
         if log_stats and not stats_log.hasHandlers():
             handler = logging.StreamHandler()
@@ -125,7 +133,7 @@ def _settings(
     coordinator: str | Sequence[str] | None,
     backend: WorkerBackend | None,
     ray_address: str | None,
-    secret: str | None,
+    credentials: Credentials,
     init_timeout: float,
 ) -> Settings:
     listed = coordinator.split(",") if isinstance(coordinator, str) else coordinator or ()
@@ -140,14 +148,19 @@ def _settings(
         raise PipelineError('worker_backend="none" needs a coordinator')
     if not (isinstance(init_timeout, int | float) and init_timeout > 0):
         raise PipelineError(f"init_timeout: expected a number of seconds, got {init_timeout!r}")
-    return Settings(backend, ray_address, coordinators, _credentials(secret), init_timeout, Logs("warning"))
+    return Settings(backend, ray_address, coordinators, credentials, init_timeout, Logs("warning"))
 
 
-def _credentials(secret: str | None) -> Credentials:
-    """TLS files, and the secret if none is given, come from the same environment variables as for the CLI."""
+def _credentials(secret: str | None, second_secret: str | None) -> Credentials:
+    """TLS files, and the secrets if neither is given, come from the same variables as for the CLI."""
     tls = Tls(*(os.environ.get(f"OMNI_GRPC_TLS_{part}") or None for part in ("CERT", "KEY", "CA")))
+    if secret is None and second_secret is None:
+        first, second = (os.environ.get(f"{name}_FILE") for name in (SECRET_VARIABLE, SECOND_SECRET_VARIABLE))
+        return read_credentials(first, tls, second_secret_file=second)
     if secret is None:
-        return read_credentials(os.environ.get("OMNI_CLUSTER_SECRET_FILE"), tls)
+        raise PipelineError("second_cluster_secret needs cluster_secret too")
     if tls:
         tls.context(is_server=False)
-    return Credentials(check_secret(secret, "cluster_secret"), grpc_tls=tls)
+    if second_secret is not None:
+        second_secret = check_secret(second_secret, "second_cluster_secret")
+    return Credentials(check_secret(secret, "cluster_secret"), grpc_tls=tls, second_secret=second_secret)

@@ -117,4 +117,7 @@ class Fetcher:
             local.close()
         host, _, port = ref.address.rpartition(":")
         remote = socket.create_connection((host.strip("[]"), int(port)), self._timeout_s)
-        return self._tls.wrap_socket(remote) if self._tls else remote
+        try:
+            return self._tls.wrap_socket(remote) if self._tls else remote
+        except ssl.SSLCertVerificationError:
+            raise ConnectionError("it has a different cluster secret") from None

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from omni_runtime.security.keys import ClusterKeys
 
 SECRET_VARIABLE = "OMNI_CLUSTER_SECRET"
+SECOND_SECRET_VARIABLE = "OMNI_SECOND_CLUSTER_SECRET"
 MIN_SECRET_CHARS = 16
 _MAX_SECRET_BYTES = 1 << 16
 
@@ -27,13 +28,32 @@ class Credentials(msgspec.Struct, frozen=True):
     """The file that the secret was read from, if any."""
     grpc_tls: Tls = Tls()
     insecure: bool = False
+    second_secret: str | None = None
+    """Accepted from other processes too, while the fleet changes its secret."""
+    second_secret_file: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.second_secret and not self.secret:
+            raise PipelineError(
+                "there is a second cluster secret but no first; "
+                f"set --cluster-secret-file or {SECRET_VARIABLE}"
+            )
+        if self.second_secret and self.second_secret == self.secret:
+            raise PipelineError(
+                "the second cluster secret is the same as the first; one must be the old secret, and the "
+                "other the new one"
+            )
 
     def __repr__(self) -> str:
         return f"<credentials {'with' if self.secret else 'without'} a secret>"
 
     @property
     def keys(self) -> "ClusterKeys | None":
-        return _keys_of(self.secret) if self.secret else None
+        return _keys_of(self.secret, self.second_secret) if self.secret else None
+
+    def without_secrets(self) -> "Credentials":
+        """A copy that is safe to send over a network. It still names the secrets' files."""
+        return msgspec.structs.replace(self, secret=None, second_secret=None)
 
     def check_listening(self, what: str, host: str) -> None:
         if not (self.secret or self.insecure or is_loopback(host)):
@@ -48,22 +68,30 @@ NO_CREDENTIALS = Credentials()
 
 
 def read_credentials(
-    secret_file: str | None, grpc_tls: Tls = NO_CREDENTIALS.grpc_tls, insecure: bool = False
+    secret_file: str | None,
+    grpc_tls: Tls = NO_CREDENTIALS.grpc_tls,
+    insecure: bool = False,
+    second_secret_file: str | None = None,
 ) -> Credentials:
-    """Reads the secret from `secret_file`, or else from the environment variable if that is set."""
+    """Reads each secret from its file, or else from its environment variable if that is set."""
     if grpc_tls:
         grpc_tls.context(is_server=False)
-    place, secret = SECRET_VARIABLE, os.environ.get(SECRET_VARIABLE)
-    if secret_file:
-        place = secret_file = str(Path(secret_file).absolute())
-        try:
-            with Path(secret_file).open("rb") as file:
-                secret = decode_secret(file.read(_MAX_SECRET_BYTES))
-        except OSError as error:
-            raise PipelineError(f"cannot read the cluster secret in {place}: {error.strerror}") from None
-    return Credentials(
-        None if secret is None else check_secret(secret, place), secret_file, grpc_tls, insecure
+    secret_file, second_secret_file = (
+        str(Path(file).absolute()) if file else None for file in (secret_file, second_secret_file)
     )
+    secret = read_secret(secret_file, SECRET_VARIABLE)
+    second_secret = read_secret(second_secret_file, SECOND_SECRET_VARIABLE)
+    return Credentials(secret, secret_file, grpc_tls, insecure, second_secret, second_secret_file)
+
+
+def read_secret(path: str | None, variable: str) -> str | None:
+    if not path:
+        return check_secret(os.environ[variable], variable) if variable in os.environ else None
+    try:
+        with Path(path).open("rb") as file:
+            return check_secret(decode_secret(file.read(_MAX_SECRET_BYTES)), path)
+    except OSError as error:
+        raise PipelineError(f"cannot read the cluster secret in {path}: {error.strerror}") from None
 
 
 def decode_secret(content: bytes) -> str:
@@ -104,7 +132,7 @@ def is_loopback_address(text: str) -> bool:
 
 
 @functools.lru_cache(4)
-def _keys_of(secret: str) -> "ClusterKeys":
+def _keys_of(secret: str, second_secret: str | None) -> "ClusterKeys":
     from omni_runtime.security.keys import ClusterKeys  # Only a secret needs `cryptography` loaded.
 
-    return ClusterKeys(secret)
+    return ClusterKeys(secret, second_secret)

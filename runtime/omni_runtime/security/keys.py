@@ -21,7 +21,9 @@ class ClusterKeys:
     NAME = "omnifleet"
     """The name in every holder's certificate."""
 
-    def __init__(self, secret: str) -> None:
+    def __init__(self, secret: str, second_secret: str | None = None) -> None:
+        """A process identifies itself with `secret`, and accepts peers that do so with either."""
+        self.second = ClusterKeys(second_secret) if second_secret else None
         # Anyone who can connect can test guesses offline, so scrypt makes each guess cost 16 MiB.
         self._root = hashlib.scrypt(secret.encode(), salt=b"omnifleet 1", n=1 << 14, r=8, p=1, dklen=32)
         self.token = self.derive("coordinator token").hex()
@@ -32,16 +34,19 @@ class ClusterKeys:
         name = x509.Name.from_rfc4514_string(f"CN={self.NAME}")
         self.cert = _sign(authority, self._key, name, x509.SubjectAlternativeName([x509.DNSName(self.NAME)]))
         self.key = self._key.private_bytes(_PEM, _PKCS8, serialization.NoEncryption())
+        accepted = [self, self.second] if self.second else [self]
+        self.accepted_tokens: list[str] = [keys.token for keys in accepted]
+        self.accepted_cas: bytes = b"".join(keys.ca for keys in accepted)
 
     def derive(self, purpose: str) -> bytes:
         return hmac.digest(self._root, purpose.encode(), "sha256")
 
     def context(self, *, is_server: bool) -> ssl.SSLContext:
-        """Mutual TLS with other holders of the secret, and with nobody else."""
+        """Mutual TLS with other holders of an accepted secret, and with nobody else."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if is_server else ssl.PROTOCOL_TLS_CLIENT)
         context.minimum_version = ssl.TLSVersion.TLSv1_3
         context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
-        context.load_verify_locations(cadata=self.ca.decode())
+        context.load_verify_locations(cadata=self.accepted_cas.decode())
         # ssl takes a key only from a file.
         password = secrets.token_hex(32).encode()
         locked = self._key.private_bytes(_PEM, _PKCS8, serialization.BestAvailableEncryption(password))
@@ -67,6 +72,11 @@ def _sign(
         .not_valid_before(datetime(1970, 1, 1, tzinfo=UTC))
         .not_valid_after(datetime(9999, 12, 31, tzinfo=UTC))
         .add_extension(extension, critical=False)
+        # Every secret's authority has the same name, so a peer that trusts two needs these to pick one.
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(subject.public_key()), critical=False)
+        .add_extension(
+            x509.AuthorityKeyIdentifier.from_issuer_public_key(authority.public_key()), critical=False
+        )
         .sign(authority, hashes.SHA256())
         .public_bytes(_PEM)
     )

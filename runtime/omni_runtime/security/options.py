@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from omni_runtime import command
-from omni_runtime.security.credentials import SECRET_VARIABLE, read_credentials
+from omni_runtime.security.credentials import SECOND_SECRET_VARIABLE, SECRET_VARIABLE, read_credentials
 from omni_runtime.security.tls import Tls
 
 Command = Callable[..., None]
@@ -41,6 +41,11 @@ def credentials_options(inner: Command) -> Command:
         metavar="FILE",
         help=f"Holds the secret that every process of the fleet shares. Or put that in {SECRET_VARIABLE}.",
     )
+    @command.option(
+        "--second-cluster-secret-file",
+        metavar="FILE",
+        help=f"Holds a secret to accept too, while you change it. Or put that in {SECOND_SECRET_VARIABLE}.",
+    )
     @command.option("--insecure", is_flag=True, help="Open internal ports to the network without a secret.")
     @tls_options(
         "grpc_tls",
@@ -50,7 +55,14 @@ def credentials_options(inner: Command) -> Command:
     )
     @command.reports_errors
     @functools.wraps(inner)
-    def outer(cluster_secret_file: str | None, insecure: bool, grpc_tls: Tls, **arguments: Any) -> None:
-        inner(**arguments, credentials=read_credentials(cluster_secret_file, grpc_tls, insecure))
+    def outer(
+        cluster_secret_file: str | None,
+        second_cluster_secret_file: str | None,
+        insecure: bool,
+        grpc_tls: Tls,
+        **arguments: Any,
+    ) -> None:
+        credentials = read_credentials(cluster_secret_file, grpc_tls, insecure, second_cluster_secret_file)
+        inner(**arguments, credentials=credentials)
 
     return outer

@@ -8,7 +8,12 @@ import ray
 
 from omni_head.scaling.launchers.process import ReplicaProcess
 from omni_pipeline.errors import PipelineError
-from omni_runtime.security.credentials import SECRET_VARIABLE, is_loopback, read_credentials
+from omni_runtime.security.credentials import (
+    SECOND_SECRET_VARIABLE,
+    SECRET_VARIABLE,
+    is_loopback,
+    read_credentials,
+)
 from omni_wire.launch import Assignment
 
 
@@ -18,8 +23,11 @@ class ReplicaActor:
         assignment, ip = msgspec.msgpack.decode(packed, type=Assignment), ray.util.get_node_ip_address()
         if has_secret:
             given = assignment.credentials
-            file = given.secret_file if given.secret_file and Path(given.secret_file).exists() else None
-            own = read_credentials(file or os.environ.get(f"{SECRET_VARIABLE}_FILE"), given.grpc_tls)
+            own = read_credentials(
+                _file_on_this_node(given.secret_file, SECRET_VARIABLE),
+                given.grpc_tls,
+                second_secret_file=_file_on_this_node(given.second_secret_file, SECOND_SECRET_VARIABLE),
+            )
             if own.secret is None:
                 raise PipelineError(
                     f"Ray node {ip} lacks the cluster secret, which is never sent: put it in the same "
@@ -50,3 +58,7 @@ class ReplicaActor:
 
     async def stop(self) -> None:
         await self._process.stop()
+
+
+def _file_on_this_node(heads_file: str | None, variable: str) -> str | None:
+    return heads_file if heads_file and Path(heads_file).exists() else os.environ.get(f"{variable}_FILE")

@@ -86,7 +86,7 @@ class RayBackend:
 
     async def spawn(self, assignment: Assignment, index: int) -> "RayReplica":
         credentials = assignment.credentials
-        packed = msgspec.msgpack.encode(replace(assignment, credentials=replace(credentials, secret=None)))
+        packed = msgspec.msgpack.encode(replace(assignment, credentials=credentials.without_secrets()))
         options = self._actor_class.options(name=assignment.replica_id, **_needs(assignment))
         replica = RayReplica(options.remote(), assignment.stage)
         try:
