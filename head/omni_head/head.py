@@ -15,6 +15,7 @@ from omni_head.fleet.sockets import Sockets
 from omni_head.fleet.status import Launch, Need, ReplicaStatus, StageStatus
 from omni_head.scheduling.job import Delivery, Ending, Job
 from omni_head.scheduling.request import Phase, Ticket
+from omni_head.scheduling.saved import Saved
 from omni_head.scheduling.scheduler import Scheduler
 from omni_head.store.memory import MemoryStore
 from omni_head.store.records import Store
@@ -49,6 +50,8 @@ class Head:
         self.store: Store = MemoryStore()
         self.voices = UploadedVoices(self.store)
         self.drain_began = asyncio.Event()
+        self.has_background_work: Callable[[], bool] = lambda: False
+        """A drain also waits while this holds."""
         self._has_stopped = False
         self._loop = asyncio.get_running_loop()
         self.now = self._loop.time
@@ -120,6 +123,12 @@ class Head:
         if self._membership.has_actions:
             self._flush_soon()
         return deliveries
+
+    def save(self, ticket: Ticket) -> Saved:
+        saved = self._scheduler.save(ticket, self.now())
+        if self._membership.has_actions:
+            self._flush_soon()
+        return saved
 
     def endings(self, ticket: Ticket) -> list[Ending]:
         return [request.ending() for request in ticket.requests]
@@ -285,7 +294,8 @@ class Head:
         """Takes no more requests, and waits until callers have had their answers. Then fails what is left."""
         self.drain_began.set()
         with suppress(TimeoutError):
-            await asyncio.wait_for(self.until(lambda: self._intake.is_empty), grace_s)
+            drained = self.until(lambda: self._intake.is_empty and not self.has_background_work())
+            await asyncio.wait_for(drained, grace_s)
         self.fail_requests()
 
     def fail_requests(self) -> None:

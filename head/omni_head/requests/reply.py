@@ -9,6 +9,7 @@ from typing import Self, TypeVar
 
 from omni_head.head import Head
 from omni_head.scheduling.job import Delivery, Ending, Job, time_limit_s
+from omni_head.scheduling.saved import Saved
 from omni_head.telemetry.metrics import StageMetrics
 from omni_pipeline import Chunk
 from omni_pipeline.config.spec import Modality
@@ -116,6 +117,10 @@ class Reply:
     def take(self) -> list[Delivery]:
         """Returns the output that has arrived since the last call, without waiting."""
         return self.head.take(self._ticket, False)
+
+    def save(self) -> Saved:
+        """Like `take`, for a reply with one job, but with all that another head needs to continue it."""
+        return self.head.save(self._ticket)
 
     def __aiter__(self) -> Self:
         return self

@@ -27,7 +27,7 @@ class Committer:
         attempt.note_output(output.can_resume, now)
         if run.pool in self._weighing_work:
             attempt.replica.usage.workload.advance(attempt.id, output, now)
-        if output.pinned or run in self._pins.of_run:
+        if output.pinned or log.first_payload is not None or run in self._pins.of_run:
             try:
                 chunks = self._pin(run, attempt, output)
             except StageFailed as error:

@@ -166,4 +166,6 @@ def prompt_bytes(jobs: Sequence[Job]) -> int:
     for job in jobs:
         if job.prompt is not last:
             size, last = size + job.prompt.size, job.prompt
+        if job.saved:
+            size += job.saved.weight
     return size

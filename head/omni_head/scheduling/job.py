@@ -5,6 +5,7 @@ from typing import Literal
 
 import msgspec
 
+from omni_head.scheduling.saved import Saved
 from omni_pipeline import Chunk, Progress, Prompt, SamplingParams
 from omni_pipeline.config.spec import FinishReason, Pipeline
 from omni_pipeline.route import Route, Step
@@ -34,6 +35,8 @@ class Job(msgspec.Struct, frozen=True, gc=False):
     is_of_a_call: bool = False
     """A draining head still admits it, so that the call can finish its turn."""
     tenant: str = DEFAULT_TENANT
+    saved: Saved | None = None
+    """How far another head has taken it."""
 
 
 class Delivery(msgspec.Struct, frozen=True, gc=False):

@@ -26,6 +26,7 @@ from omni_head.scheduling.request import Phase, Request, Run, Ticket
 from omni_head.scheduling.retries import Retries
 from omni_head.scheduling.run_queue import RunQueue
 from omni_head.scheduling.run_view import RunView
+from omni_head.scheduling.saved import Maker
 from omni_head.scheduling.timeline import Timeline
 from omni_pipeline.errors import Aborted, OmniError
 from omni_pipeline.sampling import NO_PARAMS
@@ -83,6 +84,21 @@ class Lifecycle:
                 request.streamed_prompt = OutputLog(wire.CALLER)
         if isinstance(ticket.error, Aborted):
             self.end(request, ticket.error, now)
+
+    def inherit(self, request: Request, seed: int, age_s: float) -> None:
+        """The request began on another head, which chose its seed, and started the clock of its deadline."""
+        request.seed = seed
+        request.deadline -= age_s
+        request.ticket.opened_at -= age_s
+
+    def inherit_run(self, run: Run, maker: Maker, done: wire.Done | None, now: float) -> None:
+        run.inherited, run.done = maker, done
+        run.retries.count_attempt()
+        if done:
+            self._stop(run, Phase.DONE)
+            run.timeline.stopped(now)
+        elif run.log.chunks or run.log.checkpoint:
+            run.retries.require_weights(maker.revision)
 
     def complete_prompt(self, request: Request) -> None:
         request.has_whole_prompt = True

@@ -41,6 +41,8 @@ class OutputLog(msgspec.Struct, gc=False):
     first_payload: int | None = None
     """The first chunk that refers to a payload."""
     lost: LostItems | None = None
+    saved: int = 0
+    """How many chunks have gone to the store."""
 
     @property
     def reach(self) -> int:
@@ -68,8 +70,18 @@ class OutputLog(msgspec.Struct, gc=False):
         return True
 
     def clear(self) -> None:
-        self.chunks, self.weight, self.was_read = [], 0, False
+        self.chunks, self.weight, self.was_read, self.saved = [], 0, False, 0
         self.first_payload = self.lost = self.checkpoint = None
+
+    def restore(
+        self, chunks: list[Chunk], weight: int, progress: Progress | None, checkpoint: bytes | None
+    ) -> None:
+        """Fills an empty log with what another head has saved. That head's payloads are lost."""
+        self.note_payloads(chunks)
+        self.append(chunks, weight)
+        self.progress, self.checkpoint = progress, checkpoint
+        self.saved, self.was_read = len(chunks), bool(chunks)
+        self.lose_payloads()
 
     # Reading
 
@@ -78,6 +90,11 @@ class OutputLog(msgspec.Struct, gc=False):
         if chunks := self.chunks[self.taken :]:
             self.taken, self.was_read = len(self.chunks), True
         return chunks
+
+    def take_unsaved(self) -> tuple[int, list[Chunk]]:
+        """The chunks that have not gone to the store yet, and the place of the first."""
+        start, self.saved = self.saved, len(self.chunks)
+        return start, self.chunks[start:]
 
     def take_progress(self) -> bool:
         """Whether `progress` has changed since the last call."""

@@ -13,6 +13,7 @@ from omni_head.fleet.replica_state import ReplicaState
 from omni_head.scheduling.attempt import Attempt
 from omni_head.scheduling.attempt_table import AttemptTable
 from omni_head.scheduling.request import Phase, Run
+from omni_head.scheduling.saved import Maker
 from omni_pipeline.errors import StageFailed
 
 MAX_MISSES = 6
@@ -72,6 +73,12 @@ class Pins:
     def held_for(self, run: Run) -> Pin | None:
         pin = self.of_run.get(run)
         return pin if pin and pin.is_held else None
+
+    def maker_of(self, run: Run) -> Maker:
+        """Of the run's payloads, if it has had any."""
+        if pin := self.of_run.get(run):
+            return Maker(pin.attempt.recovery, pin.attempt.revision)
+        return run.inherited or Maker()
 
     def runs_on(self, replica: ReplicaState) -> list[Run]:
         return list(self._held_on.get(replica, ()))

@@ -149,7 +149,7 @@ class Recovery:
                 self._remake(run, "they were lost with their replica, or freed", now)
 
     def _remake(self, run: Run, cause: str, now: float) -> None:
-        maker, has_tries_left = self._lifecycle.pins.of_run[run].attempt, run.retries.count_remake()
+        maker, has_tries_left = self._lifecycle.pins.maker_of(run), run.retries.count_remake()
         from_scratch = [run, *run.downstream] if maker.recovery == "restart" else []
         if not has_tries_left or any(each.log.taken for each in from_scratch):
             why = 'its recovery is "restart"' if has_tries_left else "it has tried enough"

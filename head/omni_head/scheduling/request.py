@@ -20,6 +20,7 @@ from omni_head.scheduling.job import Ending, Job
 from omni_head.scheduling.output_log import OutputLog
 from omni_head.scheduling.playback import Playback
 from omni_head.scheduling.retries import Retries
+from omni_head.scheduling.saved import Maker
 from omni_head.scheduling.timeline import Timeline
 from omni_pipeline import OmniError, SamplingParams
 from omni_pipeline.route import Step
@@ -111,6 +112,8 @@ class Run(msgspec.Struct, eq=False):
     attempt: Attempt | None = None
     done: Done | None = None
     """The first attempt to finish. It stays while the run makes lost payloads again."""
+    inherited: Maker | None = None
+    """Set if its log began on another head."""
 
     @property
     def playback(self) -> Playback | None:

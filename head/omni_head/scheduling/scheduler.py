@@ -14,6 +14,7 @@ from random import Random
 from omni_head.fleet.membership import Membership
 from omni_head.fleet.pool import StagePool
 from omni_head.fleet.replica_state import ReplicaState
+from omni_head.scheduling import takeover
 from omni_head.scheduling.committer import Committer
 from omni_head.scheduling.deliverer import Deliverer
 from omni_head.scheduling.feeder import parameters_from_caller
@@ -23,6 +24,7 @@ from omni_head.scheduling.lifecycle import Lifecycle
 from omni_head.scheduling.preemption import Preemption
 from omni_head.scheduling.recovery import Recovery
 from omni_head.scheduling.request import Phase, Request, Run, Ticket
+from omni_head.scheduling.saved import Saved
 from omni_head.scheduling.timeouts import Timeouts
 from omni_pipeline import Chunk, OmniError
 from omni_pipeline.config.spec import Pipeline
@@ -49,7 +51,15 @@ class Scheduler:
     def submit(self, ticket: Ticket, jobs: Sequence[Job], as_companions: bool, now: float) -> None:
         """Raises Overloaded. Companions run on the same replicas, where they can share a cached prompt."""
         self.intake.admit(ticket, jobs, as_companions, now)
+        if (saved := jobs[0].saved) and ticket.unfinished:
+            takeover.restore(ticket.requests[0], saved, self.lifecycle, now)
         self._dispatch(now)
+
+    def save(self, ticket: Ticket, now: float) -> Saved:
+        """What the ticket's one request has done since the last call. Its caller has then had that output."""
+        saved = takeover.save(ticket.requests[0], self.lifecycle, now)
+        self.take(ticket, False, now)
+        return saved
 
     def feed(self, ticket: Ticket, piece: Chunk | None, now: float) -> None:
         self.intake.feed(ticket, piece, now)
