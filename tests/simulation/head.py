@@ -75,7 +75,8 @@ class Head(Process):
             self.scheduler.submit(ticket, jobs, True, self.clock.now)
         except Overloaded:
             return
-        assert queued < entry.pool.stage.max_queue, "a full queue has taken a request"
+        room = entry.pool.stage.max_queue + len(self.lifecycle.weights)  # A tenant's first is never refused.
+        assert queued < room, "a full queue has taken a request"
         choices = [Choice(request, expected) for request in ticket.requests]
         self.callers[ticket] = Caller(ticket, choices, reads_after_s)
         if pieces is not None:

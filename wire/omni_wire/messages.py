@@ -12,13 +12,15 @@ from omni_pipeline import Chunk, Progress, Prompt, SamplingParams
 from omni_pipeline.config.spec import FinishReason, Recovery
 from omni_pipeline.settings import Setting
 
-PROTOCOL = 3
+PROTOCOL = 4
 """Version 2 added Hello.protocol, Welcome.protocol, Submit.age_s, Submit.wants_items, Submit.playback,
 Failed.code, Ping.may_rest, Ping.has_queue, OtherHeads.are_waiting, OtherHeads.listeners, Logprob.utf8 and
 Segment.temperature. It also added Playback and Throughput, which go only to a peer of version 2 or later.
 
 Version 3 added Welcome.voices, Attachment.video, and the parameters in PARAMS_SINCE_3. An older replica would
-skip a video or such a parameter, so it is never given a request that has one."""
+skip a video or such a parameter, so it is never given a request that has one.
+
+Version 4 added Submit.cache_salt and Ping.waiting_weight."""
 
 PARAMS_SINCE_3 = ("voice_sample", "instructions", "task_type", "mm_processor_kwargs")
 
@@ -118,6 +120,8 @@ class Submit(_Message, frozen=True, tag=1):
     """False if the caller cannot receive items. Large ones that no stage reads are then not sent."""
     playback: Playback | None = None
     """None if no listener depends on the attempt."""
+    cache_salt: str | None = None
+    """Requests with different salts, which are those of different tenants, share no cached prompt."""
 
 
 class Feed(_Message, frozen=True, tag=2):
@@ -146,6 +150,8 @@ class Ping(_Message, frozen=True, tag=5):
     """The replica may skip heartbeats while it has no attempt from this head and nothing to report."""
     has_queue: bool = True
     """This head has requests queued for the stage. A version 1 head does not send this."""
+    waiting_weight: float = 0
+    """The weights of the tenants that have those requests, added up. 0 from a head that has no tenants."""
 
 
 class ClearStrikes(_Message, frozen=True, tag=6):

@@ -169,6 +169,14 @@ class Membership:
         for replica in pool.up:
             self._ping(replica, now)
 
+    def set_waiting_weight(self, pool: StagePool, weight: float, now: float) -> None:
+        """Replicas that other heads use hear of it at once, since they share their slots by it."""
+        if weight != pool.waiting_weight:
+            pool.waiting_weight = weight
+            for replica in pool.up:
+                if replica.others.load or replica.link.pinged_weight:
+                    self._ping(replica, now)
+
     def start_call(self, call: wire.Call, replica_ids: Iterable[str]) -> Mapping[str, wire.Outcome]:
         """The mapping fills with each replica's answer, until `end_call`."""
         for replica_id in replica_ids:
@@ -196,7 +204,11 @@ class Membership:
     def _ping(self, replica: ReplicaState, now: float) -> None:
         link = replica.link
         link.pinged_at, link.may_rest = now, len(self.replicas) > self.large_fleet
-        self.send(replica, wire.Ping(now, link.may_rest, self._listener.has_queue(self.pools[replica.stage])))
+        pool = self.pools[replica.stage]
+        link.pinged_weight = weight = pool.waiting_weight
+        self.send(
+            replica, wire.Ping(now, link.may_rest, self._listener.has_queue(pool), waiting_weight=weight)
+        )
 
     # Opening and closing links
 

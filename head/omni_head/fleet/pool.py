@@ -30,6 +30,8 @@ class StagePool:
         self.desired = DesiredState(self.settings)
         self.paused_at: float | None = None
         """Requests that had begun by then may finish, unless `desired.holds`."""
+        self.waiting_weight = 0.0
+        """Of the tenants that have runs in this head's queue."""
         self._averages = PoolAverages()
 
     # Membership

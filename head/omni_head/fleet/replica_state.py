@@ -33,6 +33,7 @@ class Link:
     is_resting: bool = False
     """It has no work of ours and has answered all that we sent, so its silence means nothing."""
     pinged_at: float = 0.0
+    pinged_weight: float = 0.0
     alive_at: float = 0.0
     """The latest time after which it is known to have been alive."""
     probed_at: float = 0.0

@@ -3,20 +3,23 @@
 from omni_head.fleet.membership import Membership
 from omni_head.scheduling.attempt import Attempt
 from omni_head.scheduling.request import Request, Run
+from omni_head.scheduling.tenant_room import TenantWeights
 from omni_wire import messages as wire
 
 
 class Feeder:
-    def __init__(self, membership: Membership) -> None:
+    def __init__(self, membership: Membership, weights: TenantWeights) -> None:
         self.awaited_sources: dict[Run, None] = {}
         """Runs whose lost payloads a reader is waiting for."""
-        self._send = membership.send
+        self._send, self._weights = membership.send, weights
 
     def submit(self, run: Run, attempt: Attempt, asked: tuple[str, ...], now: float) -> None:
         """`asked` names the parameters that the caller set for this stage."""
         request, step = run.request, run.step
         job, playback = request.job, request.playback and run.playback
         prompt = job.prompt
+        # A replica would let one tenant's priority go ahead of another's work.
+        priority, cache_salt = (0, job.tenant) if self._weights else (job.priority, None)
         if step.inputs:
             accepts = step.stage.accepts
             prompt = prompt.without_media(keep_images="image" in accepts, keep_videos="video" in accepts)
@@ -32,13 +35,14 @@ class Feeder:
             run.log.committed(),
             run.retries.strikes,
             run.retries.is_rerun,
-            job.priority,
+            priority,
             job.trace_headers,
             run.hands_items_on,
             run.log.checkpoint,
             now - request.admitted_at,
             job.wants_items,
             playback.message(attempt.id, step.output == "audio", now) if playback else None,
+            cache_salt,
         )
         self._send(attempt.replica, submit)
         for source in step.inputs:

@@ -2,17 +2,19 @@
 
 Input that does not fit in the memory budget is refused. Large inputs may fill only half of the budget, so
 that they leave room for the output of running requests. Output cannot be refused: when it overruns the
-budget, the caller that holds the most is dropped.
+budget, the caller that holds the most is dropped. With tenants, a part of each limit is set aside for each.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 
 from omni_head.fleet.membership import Membership
 from omni_head.fleet.replica_state import ReplicaState
-from omni_head.scheduling.job import Job, time_limit_s
+from omni_head.scheduling.job import DEFAULT_TENANT, Job, time_limit_s
 from omni_head.scheduling.lifecycle import Lifecycle
 from omni_head.scheduling.memory_budget import MemoryBudget
 from omni_head.scheduling.request import Request, Ticket
+from omni_head.scheduling.tenant_room import TenantBudget
 from omni_pipeline import Chunk
 from omni_pipeline.config.spec import Pipeline
 from omni_pipeline.errors import Aborted, Overloaded
@@ -32,31 +34,45 @@ class Intake:
         self.call_count = 0
         self.dropped: list[Ticket] = []
         self._pipeline, self._lifecycle, self._pools = pipeline, lifecycle, membership.pools
+        self._weights = lifecycle.weights
+        self._tenant_budget: TenantBudget | None = None
+        self._requests_of, self._calls_of = Counter[str](), Counter[str]()
+
+    def count_by_tenant(self) -> None:
+        """Call it before any ticket holds memory."""
+        if self._tenant_budget is None:
+            self.budget = self._tenant_budget = TenantBudget(self.budget.limit / 2**20, self._weights)
 
     @property
     def is_empty(self) -> bool:
         return not (self.tickets or self.call_count)
 
-    def admit_call(self) -> None:
-        if self.call_count >= self._pipeline.max_calls:
+    def admit_call(self, tenant: str = DEFAULT_TENANT) -> None:
+        if self._weights.is_full(tenant, self._calls_of[tenant], self.call_count, self._pipeline.max_calls):
             raise Overloaded(f"this head already has {self.call_count} calls", limit="max_calls")
         self.call_count += 1
+        self._calls_of[tenant] += 1
 
-    def release_call(self) -> None:
+    def release_call(self, tenant: str = DEFAULT_TENANT) -> None:
         self.call_count -= 1
+        self._calls_of[tenant] -= 1
 
     def hold_input(self, ticket: Ticket, size: int) -> None:
         """Counts bytes of a body, or of decoded media. Raises Overloaded if they do not fit."""
         if ticket.error:
             raise ticket.error
         held = self.budget.held_by(ticket)
-        if held + size <= _SMALL_INPUT_BYTES and self.budget.fits(size):
+        if (held + size <= _SMALL_INPUT_BYTES and self.budget.fits(size)) or self._is_set_aside(ticket, size):
             self.budget.add(ticket, size)
         elif self._large_input_fits(ticket, size):
             self.budget.add(ticket, size)
             self._input.add(ticket, size)
         else:
             raise self._no_memory(held + size)
+
+    def _is_set_aside(self, ticket: Ticket, size: int) -> bool:
+        """Such input is taken even into a full budget. The next output then drops another tenant's caller."""
+        return self._tenant_budget is not None and self._tenant_budget.is_set_aside(ticket, size)
 
     def _large_input_fits(self, ticket: Ticket, size: int) -> bool:
         """One that is nearly alone may use the other half of the budget too."""
@@ -76,10 +92,13 @@ class Intake:
 
     def _refusal(self, jobs: Sequence[Job]) -> Overloaded | None:
         """The jobs are admitted as one, so that a large group is not refused for its own count."""
-        if self.request_count >= self._pipeline.max_requests:
+        tenant = jobs[0].tenant if self._weights else None
+        own, count, limit = self._requests_of, self.request_count, self._pipeline.max_requests
+        if self._weights.is_full(tenant, own[tenant], count, limit) if tenant else count >= limit:
             return Overloaded(f"this head already has {self.request_count} requests", limit="max_requests")
         for step in jobs[0].route:
-            if self._lifecycle.queues[self._pools[step.stage.name]].is_full:
+            queue = self._lifecycle.queues[self._pools[step.stage.name]]
+            if queue.is_full_for(tenant) if tenant else queue.is_full:
                 return Overloaded(f'the queue of stage "{step.stage.name}" is full', limit="max_queue")
         return None
 
@@ -88,10 +107,13 @@ class Intake:
         size = prompt_bytes(jobs)
         more = size - self.budget.held_by(ticket)
         fits = self.budget.fits(more) if size <= _SMALL_INPUT_BYTES else self._large_input_fits(ticket, more)
+        fits = fits or self._is_set_aside(ticket, more)
         return (fits or size > self.budget.limit) and self._refusal(jobs) is None
 
     def admit(self, ticket: Ticket, jobs: Sequence[Job], as_companions: bool, now: float) -> None:
         """Raises Overloaded. The jobs of an aborted ticket are admitted only to end, and need no room."""
+        if self._weights:
+            ticket.tenant = jobs[0].tenant
         if not isinstance(ticket.error, Aborted):
             if refusal := self._refusal(jobs):
                 raise refusal
@@ -101,6 +123,8 @@ class Intake:
         companions: dict[str, ReplicaState] | None = {} if as_companions and len(jobs) > 1 else None
         self.tickets[ticket] = None
         self.request_count += len(jobs)
+        if self._weights:
+            self._requests_of[ticket.tenant] += len(jobs)
         for job in jobs:
             self._lifecycle.admit(job, ticket, deadline, companions, now)
 
@@ -124,6 +148,8 @@ class Intake:
         if ticket.unfinished:
             self._lifecycle.end_ticket(ticket, Aborted("the request was aborted"), now)
         self.request_count -= len(ticket.requests)
+        if self._weights:
+            self._requests_of[ticket.tenant] -= len(ticket.requests)
         return self._lifecycle.take_requests(ticket)
 
     def close(self, ticket: Ticket) -> None:

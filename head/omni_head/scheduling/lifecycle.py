@@ -27,6 +27,7 @@ from omni_head.scheduling.retries import Retries
 from omni_head.scheduling.run_queue import RunQueue
 from omni_head.scheduling.run_view import RunView
 from omni_head.scheduling.saved import Maker
+from omni_head.scheduling.tenant_room import TenantWeights
 from omni_head.scheduling.timeline import Timeline
 from omni_pipeline.errors import Aborted, OmniError
 from omni_pipeline.sampling import NO_PARAMS
@@ -38,13 +39,14 @@ class Lifecycle:
         pools = membership.pools.values()
         self.requests: dict[Request, None] = {}
         """Those that have not ended."""
-        self.queues = {pool: RunQueue(pool) for pool in pools}
+        self.weights = TenantWeights()
+        self.queues = {pool: RunQueue(pool, self.weights) for pool in pools}
         self.attempts = AttemptTable()
         self.pins = Pins(self.attempts)
         self.listeners = Listeners(membership, self.wake)
         self.placement = Placement(pools, self.attempts, self.pins, self.listeners.load, random)
         self.demand = Demand(pools, self.pins, self.listeners)
-        self.feeder = Feeder(membership)
+        self.feeder = Feeder(membership, self.weights)
         self.has_changed = False
         """A run was queued or a slot was freed since the last `dispatch`."""
         self.woken: dict[Ticket, None] = {}
@@ -157,10 +159,14 @@ class Lifecycle:
         """Gives queued runs the free slots."""
         self.has_changed = False
         if self.listeners.playbacks:
-            self.listeners.review(now)
+            self.listeners.review(now, self.tenant_load)
         for queue in self.queues.values():
             if queue.has_ready_run:
                 queue.serve(self.placement, self._start, now)
+
+    def tenant_load(self, run: Run) -> float:
+        """The slots of the run's pool that its tenant holds, for the tenant's weight."""
+        return tenants.load(run.request.job.tenant) if (tenants := self.queues[run.pool].tenants) else 0
 
     def pass_downstream(self, request: Request, source: str, now: float) -> None:
         """`source` has new output, or has ended. Its readers get that, or are queued if they now can run."""
@@ -193,6 +199,8 @@ class Lifecycle:
         run.timeline.started(now, replica.id)
         self.attempts.add(run, attempt)
         run.pool.take_slot(replica, now)
+        if self.weights and (tenants := self.queues[run.pool].tenants):
+            tenants.count_slot(run, 1)
         if run.pool in self.placement.weighing_work:
             replica.usage.workload.begin(attempt.id, RunView(run).cost, now)
         if request.playback:
@@ -257,6 +265,8 @@ class Lifecycle:
         assert attempt is not None
         self.attempts.remove(run, attempt)
         run.pool.free_slot(attempt.replica)
+        if self.weights and (tenants := self.queues[run.pool].tenants):
+            tenants.count_slot(run, -1)
         if run.request.playback:
             self.listeners.stopped(run, attempt.replica)
         if run.pool in self.placement.weighing_work:

@@ -105,9 +105,13 @@ class Listeners:
         del self.playbacks[request]
         self.waiting.pop(request, None)
 
-    def review(self, now: float) -> None:
+    def review(self, now: float, tenant_load: Callable[[Run], float]) -> None:
         """Gives free capacity to listeners that already run, before any in the queue."""
-        for request in sorted(self.waiting, key=lambda each: (-each.job.priority, each.number)):
+
+        def rank(request: Request) -> tuple[float, int, int]:
+            return tenant_load(_speaker(request)), -request.job.priority, request.number
+
+        for request in sorted(self.waiting, key=rank):
             playback = self.playbacks[request]
             if not self._may_start(request, playback):
                 continue

@@ -76,7 +76,13 @@ class Preemption:
         if len(others) < 2:
             return None
         victims = [run for run in others if run.attempt and run.attempt.replica in able and _can_preempt(run)]
-        return max(victims, key=lambda run: (-run.request.job.priority, run.request.number), default=None)
+        if tenants := self._lifecycle.queues[pool].tenants:
+            victims = [run for run in victims if tenants.may_take_slot(listener, run)]
+        return max(victims, key=self._rank, default=None)
+
+    def _rank(self, run: Run) -> tuple[float, int, int]:
+        """The tenant that holds the most for its weight gives way first."""
+        return self._lifecycle.tenant_load(run), -run.request.job.priority, run.request.number
 
     def _without_listener(self, pool: StagePool) -> Iterator[Run]:
         for replica in pool.up:

@@ -16,7 +16,7 @@ from omni_head.fleet.pool import StagePool
 from omni_head.fleet.replica_state import ReplicaState
 from omni_head.scheduling.attempt import Attempt
 from omni_head.scheduling.flow_control import FlowControl
-from omni_head.scheduling.job import Ending, Job
+from omni_head.scheduling.job import DEFAULT_TENANT, Ending, Job
 from omni_head.scheduling.output_log import OutputLog
 from omni_head.scheduling.playback import Playback
 from omni_head.scheduling.retries import Retries
@@ -38,6 +38,7 @@ class Ticket(msgspec.Struct, eq=False):
     unfinished: int = 0
     error: OmniError | None = None
     """The first error of any of its requests. An abort gives way to a later failure."""
+    tenant: str = DEFAULT_TENANT
 
 
 class Request(msgspec.Struct, eq=False):

@@ -8,7 +8,7 @@ A stage never waits for a later one, since the head keeps its output anyway. A r
 stages or for the caller, so slots cannot deadlock.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from random import Random
 
 from omni_head.fleet.membership import Membership
@@ -85,6 +85,11 @@ class Scheduler:
             self._dispatch(now)
         return requests
 
+    def set_tenants(self, weights: Mapping[str, float]) -> None:
+        """The first call comes before any request. `weights` is never empty."""
+        self.lifecycle.weights.set_all(weights)
+        self.intake.count_by_tenant()
+
     # From the network and the clock
 
     def snapshot(self, stage: str, records: Iterable[Replica], now: float) -> None:
@@ -145,6 +150,10 @@ class Scheduler:
         while lifecycle.feeder.awaited_sources:
             self.recovery.remake_awaited_payloads(now)
             lifecycle.dispatch(now)
+        if lifecycle.weights:
+            for pool, queue in lifecycle.queues.items():
+                if queue.tenants:
+                    self.membership.set_waiting_weight(pool, queue.tenants.share.waiting_weight, now)
 
     # From the membership, whose listener this is
 

@@ -77,7 +77,7 @@ class Attempt:
         )
         request.asked, request.is_rerun, request.has_readers = submit.asked, submit.is_rerun, submit.may_pin
         request.priority, request.trace_headers = submit.priority, submit.trace_headers
-        request.admitted_at = received_at - submit.age_s
+        request.admitted_at, request.cache_salt = received_at - submit.age_s, submit.cache_salt
         self._turn = environment.turns.join(slot) if environment.turns else None
         if submit.playback:
             self.set_playback(submit.playback, received_at)

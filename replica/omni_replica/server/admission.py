@@ -26,6 +26,7 @@ from omni_replica.execution.messages import (
     Progressed,
     Report,
 )
+from omni_replica.server.head_shares import HeadShares
 from omni_replica.server.peer import Peer, Slot
 from omni_wire import messages as wire
 from omni_wire.codec import TO_HEAD, TO_REPLICA, BadFrame, Frame, OtherProtocol
@@ -70,6 +71,7 @@ class Admission:
         """Aborted attempts whose code is still running, each with the time of its abort."""
         self._strikes: dict[Slot, int] = {}
         """How many replicas in a row were lost while running each suspect attempt's request."""
+        self._shares = HeadShares()
         self._throughput: wire.Throughput | None = None
         self._pauses = PauseDetector()
         self._to_flush: dict[Peer, None] = {}
@@ -119,7 +121,7 @@ class Admission:
                     slot.peer.add_chunk(slot.attempt, report)
                     self._to_flush[slot.peer] = None
             elif isinstance(report, Ended):
-                self._release(self._slots[report.slot], report.ending)
+                self._release(self._slots[report.slot], report.ending, now)
             elif isinstance(report, EngineFailed):
                 self.mark_unhealthy(report, now)
             elif isinstance(report, Measured):
@@ -186,6 +188,8 @@ class Admission:
                 self._give_up_on(peer, f"it has been silent for {peer.hello.patience_s:g} s", now)
             elif peer.running or peer.reserved or not peer.last_ping.may_rest or self._has_news_for(peer):
                 self._to_flush[peer] = None
+        if self._shares.free_unused(now):
+            self._tell_every_head()
         for slot in self._stopping if missed else ():
             self._stopping[slot] += missed
         oldest = next(iter(self._stopping.values()), now)
@@ -238,7 +242,13 @@ class Admission:
             if other is not peer:
                 are_waiting |= other.last_ping.has_queue
                 listeners += len(other.listeners)
-        return wire.OtherHeads(len(self._slots) - len(peer.running), strikes, are_waiting, listeners)
+        load = len(self._slots) - len(peer.running)
+        if self._shares.kept:
+            load += self._shares.kept_from(peer)
+        return wire.OtherHeads(load, strikes, are_waiting, listeners)
+
+    def _tell_every_head(self) -> None:
+        self._to_flush.update(dict.fromkeys(self.peers.values()))
 
     def _send_throughput(self, peer: Peer) -> None:
         if self._throughput and peer.hello.protocol >= 2:
@@ -283,6 +293,8 @@ class Admission:
             self._update_attempt(peer, message, now)
         elif isinstance(message, wire.Ping):
             peer.last_ping = message
+            if self._shares.set_weight(peer, message.waiting_weight):
+                self._tell_every_head()
             self._send(peer, wire.Pong(message.sent_at))
         elif isinstance(message, wire.Call):
             self._calls.append((peer, message))
@@ -339,7 +351,8 @@ class Admission:
             self._end_reservation(peer, attempt)
         is_open = self.phase == "up" and not self.applied.is_held
         may_share = not strikes or wire.may_share_a_replica(strikes, max(self._strikes.values(), default=0))
-        if not (is_open and may_share and len(self._slots) < self._welcome.capacity):
+        kept = self._shares.kept_from(peer) if self._shares.kept else 0
+        if not (is_open and may_share and len(self._slots) + kept < self._welcome.capacity):
             self._send(peer, wire.Returned(attempt))
             return
         slot = Slot(next(self._slot_numbers), peer, attempt)
@@ -347,6 +360,8 @@ class Admission:
             self._strikes[slot] = strikes
         if isinstance(message, wire.Submit):
             self._slots[slot.number] = peer.running[attempt] = slot
+            if self._shares.kept:
+                self._shares.use_a_slot(peer)
             self._orders.append(Order(slot.number, message))
             if message.playback:
                 self._count_listener(slot, message.playback.state != "waiting")
@@ -366,10 +381,8 @@ class Admission:
         self._stopping[slot] = now
         self._orders.append(Order(slot.number, wire.Abort(slot.attempt)))
 
-    def _release(self, slot: Slot, ending: wire.Done | wire.Failed) -> None:
-        if len(self._slots) >= self._welcome.capacity:
-            # Any head may be waiting for this slot.
-            self._to_flush.update(dict.fromkeys(self.peers.values()))
+    def _release(self, slot: Slot, ending: wire.Done | wire.Failed, now: float) -> None:
+        was_full = len(self._slots) >= self._welcome.capacity or bool(self._shares.kept)
         del self._slots[slot.number]
         if slot.is_aborted:
             del self._stopping[slot]
@@ -382,6 +395,10 @@ class Admission:
                 slot.peer.pinned[slot.attempt] = slot
             self._send(slot.peer, ending)
             self._finish_drain_if_idle()
+        if was_full:
+            self._tell_every_head()  # Any of them may be waiting for this slot.
+            if self._shares.waiting:
+                self._shares.keep_a_slot(slot.peer, now)
 
     def _give_up_on(self, peer: Peer, reason: str, now: float) -> None:
         if peer.running:
@@ -395,6 +412,7 @@ class Admission:
             self._strikes.pop(slot, None)
         self._orders += [Order(slot.number, wire.Abort(attempt)) for attempt, slot in peer.pinned.items()]
         del self.peers[peer.name]
+        self._shares.forget(peer)
         self._send(peer, wire.Goodbye(reason))
         self._finish_drain_if_idle()
 

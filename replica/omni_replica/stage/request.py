@@ -34,6 +34,8 @@ class Request:
     It moves as speech is delivered, and a first chunk is due at once. None if nobody listens yet.
     """
     trace_headers: Mapping[str, str] | None = None
+    cache_salt: str | None = None
+    """Make it part of the key of any cache that requests share. It differs between tenants."""
     is_rerun = False
     """Whether an earlier attempt started, even if it emitted nothing."""
     has_readers = False

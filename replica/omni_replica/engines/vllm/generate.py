@@ -151,6 +151,8 @@ class Generate(VllmStage):
 
     def generate(self, request: Request, engine_input: Any, sampling: Any, **options: Any) -> Any:
         options |= self.request_options(request)
+        if request.cache_salt and "decoder_prompt" not in engine_input:
+            engine_input = engine_input | {"cache_salt": request.cache_salt}
         return self.engine.generate(
             engine_input, sampling, data_parallel_rank=request.params.data_parallel_rank, **options
         )
