@@ -38,7 +38,7 @@ RUN useradd --uid 10001 --create-home omnifleet \
 ENV XDG_CACHE_HOME=/cache PYTHONUNBUFFERED=1
 # Turn detection needs only a model file from silero-vad, and not the torch that the package asks for.
 RUN --mount=type=bind,target=/source \
-    cd /source && pip install --no-cache-dir --constraint constraints.txt ".[otel]" onnxruntime \
+    cd /source && pip install --no-cache-dir --constraint constraints.txt ".[otel,redis]" onnxruntime \
     && pip install --no-cache-dir --constraint constraints.txt --no-deps silero-vad
 USER 10001:10001
 CMD ["omni-head", "--help"]

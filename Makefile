@@ -50,7 +50,7 @@ test-models: .venv-triton/installed .venv-qwen-tts/installed
 test-browser: install
 	$(BIN)/pytest tests/browser
 
-# Needs etcd and iproute2 on the PATH, and root.
+# Needs etcd, redis-server, openssl and iproute2 on the PATH, and root.
 test-faults: install
 	$(BIN)/pytest -m faults
 

@@ -17,6 +17,7 @@ from omni_head.scaling.launchers.gpu_memory import check_gpu_fractions
 from omni_head.scaling.launchers.launcher import Launcher
 from omni_head.scaling.launchers.process import ProcessBackend
 from omni_head.scaling.scaler import Scaler
+from omni_head.store.urls import MEMORY, open_store
 from omni_head.telemetry.recorder import Telemetry, recording
 from omni_loadbalancer.policies import find_policy
 from omni_pipeline.config.spec import Pipeline, StageSpec
@@ -42,6 +43,7 @@ class Settings:
     telemetry: Telemetry = field(default_factory=Telemetry)
     coordinator_host: str = "127.0.0.1"
     coordinator_port: int = 0
+    store: str = field(default=MEMORY, repr=False)  # It may hold a password.
 
 
 @dataclass(frozen=True)
@@ -98,10 +100,11 @@ async def deploy(pipeline: Pipeline, settings: Settings) -> AsyncIterator[Deploy
     """Yields a running head. `start_replicas` starts its replicas, and leaving the context stops them."""
     check_policies(pipeline)
     async with AsyncExitStack() as stack:
+        store = await stack.enter_async_context(open_store(settings.store).running())
         recorder = await stack.enter_async_context(recording(pipeline, settings.telemetry))
         backend, reached_at = await _open_backend(pipeline, settings, stack)
         addresses = settings.coordinators or [await _embed_coordinator(pipeline, settings, reached_at, stack)]
-        head = Head(pipeline, Coordinators(addresses, settings.credentials), recorder)
+        head = Head(pipeline, Coordinators(addresses, settings.credentials), recorder, store)
         launcher = scaler = None
         if backend:
             launcher = Launcher(head, backend, settings.init_timeout, settings.logs)

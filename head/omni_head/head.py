@@ -17,8 +17,7 @@ from omni_head.scheduling.job import Delivery, Ending, Job
 from omni_head.scheduling.request import Phase, Ticket
 from omni_head.scheduling.saved import Saved
 from omni_head.scheduling.scheduler import Scheduler
-from omni_head.store.memory import MemoryStore
-from omni_head.store.records import Store
+from omni_head.store.client import StoreClient
 from omni_head.store.voices import UploadedVoices
 from omni_head.telemetry.metrics import StageMetrics, measure_stages
 from omni_head.telemetry.recorder import Recorder
@@ -45,9 +44,11 @@ class Caller(Protocol):
 
 
 class Head:
-    def __init__(self, pipeline: Pipeline, coordinators: Coordinators, recorder: Recorder) -> None:
+    def __init__(
+        self, pipeline: Pipeline, coordinators: Coordinators, recorder: Recorder, store: StoreClient
+    ) -> None:
         self.pipeline, self.coordinators, self.recorder = pipeline, coordinators, recorder
-        self.store: Store = MemoryStore()
+        self.store = store
         self.voices = UploadedVoices(self.store)
         self.drain_began = asyncio.Event()
         self.has_background_work: Callable[[], bool] = lambda: False

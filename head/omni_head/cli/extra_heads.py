@@ -42,6 +42,7 @@ class HeadSettings(msgspec.Struct, frozen=True):
     drain_grace_s: float
     logs: Logs
     telemetry: Telemetry
+    store: str
     folder: str
     count: int
     index: int = 0

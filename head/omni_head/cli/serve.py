@@ -19,6 +19,7 @@ from omni_head.head import Head
 from omni_head.http.auth import Auth
 from omni_head.http.server import serve_http
 from omni_head.http.siblings import Siblings
+from omni_head.store.urls import MEMORY
 from omni_pipeline.config.spec import Pipeline
 from omni_pipeline.errors import PipelineError
 from omni_runtime import command
@@ -56,6 +57,12 @@ log = logging.getLogger(__name__)
 )
 @command.option(
     "--coordinator-port", type=command.PORT, default=DEFAULT_PORT, help="The embedded coordinator's port."
+)
+@command.option(
+    "--store",
+    default=MEMORY,
+    metavar="URL",
+    help="Where responses, calls and voices are kept: memory, sqlite:PATH, redis://HOST or rediss://HOST.",
 )
 @options.lb_policy_option
 @command.stage_overrides_option
@@ -104,6 +111,8 @@ def serve(
     for variable in ("OMNI_API_KEY", "OMNI_ADMIN_KEY"):
         if not os.environ.get(variable, "unset").strip():  # click would treat an empty value as no key.
             raise PipelineError(f"{variable} is empty; unset it if there is to be no key")
+    if not os.environ.get("OMNI_STORE", "unset").strip():
+        raise PipelineError("OMNI_STORE is empty; unset it to use the memory store")
     check_ice_servers(ice_servers)
     auth, calls = Auth(api_keys, admin_keys, tls), CallSettings(turn_model, ice_servers, webrtc_host or host)
     options.run_loop(_serve(pipeline, settings, host, port, auth, calls, api_server_count, drain_grace))
@@ -141,6 +150,7 @@ async def _serve(
             drain_grace_s=drain_grace,
             logs=settings.logs,
             telemetry=settings.telemetry,
+            store=settings.store,
             folder=siblings.folder,
             count=count,
         )

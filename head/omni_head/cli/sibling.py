@@ -52,6 +52,7 @@ async def _serve(head_settings: HeadSettings) -> None:
         coordinators=head_settings.coordinators,
         credentials=head_settings.credentials,
         telemetry=head_settings.telemetry,
+        store=head_settings.store,
     )
     async with deploy(head_settings.pipeline, settings) as deployment:
         head = deployment.head

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 
+import msgspec
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
@@ -43,6 +44,7 @@ async def serve_http(
     """Serves HTTP, and yields the port that it listens on. Port 0 picks a free one."""
     loop, is_shared = asyncio.get_running_loop(), siblings.count > 1
     share_store(siblings)
+    siblings.handlers["store_health"] = lambda: msgspec.to_builtins(siblings.head.store.health)
     if voice_stages(siblings.head.pipeline):
         await codecs.load_for_speech()
     responder = _Responder(siblings, auth, call_settings or CallSettings())

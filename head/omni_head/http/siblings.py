@@ -16,7 +16,7 @@ from omni_pipeline.errors import InvalidRequest, OmniError, PipelineError, Unava
 
 _ANSWER_TIMEOUT_S = 2
 _FOLLOW_EVERY_S = 0.5
-_MAX_QUESTION_BYTES = 32 << 20  # It may hold a record for the store.
+_MAX_QUESTION_BYTES = 128 << 20  # It may hold a record for the store.
 _ERRORS = {kind.code: kind for kind in OmniError.__subclasses__()}
 
 

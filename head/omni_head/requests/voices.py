@@ -118,6 +118,7 @@ def check_name(head: Head, given: str) -> str:
 
 async def upload(
     head: Head,
+    tenant: str,
     name: str,
     sample: VoiceSample,
     file: bytes = b"",
@@ -126,11 +127,11 @@ async def upload(
 ) -> VoiceInfo:
     name, now = check_name(head, name), int(time.time())
     info = VoiceInfo(name, consent, now, len(file), mime_type(file), sample.text, description)
-    await head.voices.add(info, sample)
+    await head.voices.add(tenant, info, sample)
     return info
 
 
-async def uploaded_sample(head: Head, stage: StageSpec, name: str | None) -> VoiceSample | None:
+async def uploaded_sample(head: Head, tenant: str, stage: StageSpec, name: str | None) -> VoiceSample | None:
     """Asks the store only about a name that could be an upload's."""
     if name is None or name in DEFAULT_VOICE_NAMES:
         return None
@@ -138,9 +139,9 @@ async def uploaded_sample(head: Head, stage: StageSpec, name: str | None) -> Voi
         "voice_sample" not in welcome.honours or name.casefold() in map(str.casefold, welcome.voices)
     ):
         return None
-    sample = await head.voices.sample(name)
+    sample = await head.voices.sample(tenant, name)
     if sample is None and welcome and "voice" not in welcome.honours:  # The stage takes only uploads.
-        uploaded = [each.name for each in await head.voices.all()]
+        uploaded = [each.name for each in await head.voices.all(tenant)]
         advice = f'stage "{stage.name}" has no preset voices; of Qwen3-TTS, the CustomVoice models do'
         raise InvalidRequest(f"{unknown('voice', name, uploaded)}: {advice}", param="voice")
     return sample
@@ -161,7 +162,7 @@ async def with_uploaded_voice(head: Head, job: Job) -> Job:
     stage = voice_stage(job.route)
     if stage is None or (asked := job.params.get(stage.name)) is None or asked.voice_sample:
         return job
-    if (sample := await uploaded_sample(head, stage, asked.voice)) is None:
+    if (sample := await uploaded_sample(head, job.tenant, stage, asked.voice)) is None:
         return job
     params = {
         name: replace(each, voice=None) if each.voice == asked.voice else each

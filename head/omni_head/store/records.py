@@ -41,7 +41,7 @@ class Bounds(msgspec.Struct, frozen=True, array_like=True):
     records: int
     bytes: int
     evicts: bool = False
-    """A full collection drops its oldest records rather than refuse. They must all have the same `ttl_s`."""
+    """A full collection drops its oldest closed records rather than refuse. Give them all one `ttl_s`."""
 
 
 UNBOUNDED = Bounds(1 << 50, 1 << 50)
@@ -63,7 +63,11 @@ class Append(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class Write(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """A change by a lease's holder, done whole or not at all. Repeating it does no harm."""
+    """A change by a lease's holder, done whole or not at all.
+
+    One that timed out may arrive after later ones, and does no harm: a closed record never changes, and a
+    write whose entries are all in the logs already replaces no summary or body, unless it closes the record.
+    """
 
     lease: Lease
     lease_s: float | None
@@ -76,6 +80,11 @@ class Write(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """Each replaces the record's own, unless it is None."""
     ttl_s: float | None = None
     """The record now expires this long from now. None leaves its expiry as it is."""
+
+    @property
+    def is_void_if_repeated(self) -> bool:
+        """Whether its summary and body count only if one of its entries is new."""
+        return self.lease_s is not None and any(append.entries for append in self.appends)
 
 
 class Written(enum.Enum):
@@ -112,7 +121,7 @@ class Store(Protocol):
     """
 
     is_shared: bool
-    """False if the store ends with its head."""
+    """False if no other head can reach the store."""
 
     async def put(
         self,
@@ -123,7 +132,7 @@ class Store(Protocol):
         ttl_s: float | None = None,
         lease_s: float | None = None,
     ) -> Lease | None:
-        """Adds or replaces a record, with empty logs. None, with nothing changed, if it passes `bounds`.
+        """Adds or replaces a record, with empty logs. None if it cannot be kept within `bounds`.
 
         Without `ttl_s` the record never expires. Without `lease_s` it begins closed.
         """
@@ -157,4 +166,4 @@ class Store(Protocol):
     async def swap(
         self, collection: str, key: str, expected: Record | None, record: Record, ttl_s: float
     ) -> bool:
-        """Puts `record` only if `get` would return `expected`. It is for a few small counters: it has no bounds."""
+        """Puts `record` only if `get` would return `expected`. It has no bounds, so it suits counters."""

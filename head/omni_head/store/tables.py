@@ -131,18 +131,18 @@ class Tables:
         row = self._find(now, collection, key)
         if row is None or row.fence != write.lease.fence:
             return Written.LOST
-        held, old = self._collections[collection], row.record
-        record = Record(
-            old.version,
-            old.summary if write.summary is None else write.summary,
-            old.body if write.body is None else write.body,
-        )
-        growth, new_entries = record.size - old.size, {}
+        if (collection, key) not in self._lapses_at:
+            return Written.OK
+        new_entries = {}
         for append in write.appends:
             if (known := len(row.logs.get(append.log, ())) - append.offset) < 0:
                 return Written.LOST
-            new_entries[append.log] = entries = append.entries[known:]
-            growth += sum(map(len, entries))
+            new_entries[append.log] = append.entries[known:]
+        held, record = self._collections[collection], row.record
+        if any(new_entries.values()) or not write.is_void_if_repeated:
+            summary = record.summary if write.summary is None else write.summary
+            record = Record(record.version, summary, record.body if write.body is None else write.body)
+        growth = record.size - row.record.size + sum(sum(map(len, each)) for each in new_entries.values())
         if growth > 0 and not self._make_room(now, collection, key, row.size + growth):
             return Written.FULL
         for log, entries in new_entries.items():
@@ -151,8 +151,7 @@ class Tables:
         if write.ttl_s is not None:
             row.expires_at = now + write.ttl_s
             held.rows.move_to_end(key)
-        if (collection, key) in self._lapses_at:  # A renewal that comes late must not reopen the record.
-            self._set_lease(now, collection, key, write.lease_s)
+        self._set_lease(now, collection, key, write.lease_s)
         return Written.OK
 
     def _make_room(self, now: float, collection: str, key: str, size: int) -> bool:
@@ -164,10 +163,14 @@ class Tables:
             total = held.size + size - (old.size if old else 0)
             return total <= held.bounds.bytes and len(held.rows) + (old is None) <= held.bounds.records
 
+        def oldest_closed() -> str | None:
+            others = (other for other in held.rows if other != key)
+            return next((other for other in others if (collection, other) not in self._lapses_at), None)
+
         if held.bounds.evicts and size <= held.bounds.bytes:
-            while not fits():
-                self._drop(collection, next(other for other in held.rows if other != key))
-        elif not fits():
+            while not fits() and (oldest := oldest_closed()) is not None:
+                self._drop(collection, oldest)
+        if not fits():
             self._drop_expired(now, collection)
         return fits()
 

@@ -1,4 +1,4 @@
-"""Uploaded voices, as records in a store."""
+"""Uploaded voices, as records in a store. Each tenant has its own."""
 
 import unicodedata
 from collections import OrderedDict
@@ -10,7 +10,7 @@ from omni_pipeline import InvalidRequest, VoiceSample
 from omni_pipeline.errors import Unavailable, brief
 
 BOUNDS = Bounds(records=1000, bytes=256 << 20)
-_COLLECTION = "voices"
+"""For each tenant."""
 _VERSION = 1
 _CACHED_SAMPLES = 16
 
@@ -39,35 +39,35 @@ def voice_key(name: str) -> str:
 
 class UploadedVoices:
     def __init__(self, store: Store) -> None:
-        self.store = store
+        self._store = store
         self._recent = OrderedDict[str, VoiceSample]()
         """By digest, so an entry is never stale. It saves fetching megabytes for each request."""
 
-    async def add(self, info: VoiceInfo, sample: VoiceSample) -> None:
+    async def add(self, tenant: str, info: VoiceInfo, sample: VoiceSample) -> None:
         """Replaces any voice of the same name."""
         summary, body = map(msgspec.msgpack.encode, (_Summary(info, sample.digest), sample))
-        if not await self.store.put(
-            _COLLECTION, voice_key(info.name), Record(_VERSION, summary, body), BOUNDS
+        if not await self._store.put(
+            f"voices/{tenant}", voice_key(info.name), Record(_VERSION, summary, body), BOUNDS
         ):
             raise InvalidRequest(
                 f"there is no room for this voice: uploads are limited to {BOUNDS.records} voices and "
                 f"{BOUNDS.bytes >> 20} MiB in all; delete one first"
             )
 
-    async def remove(self, name: str) -> bool:
+    async def remove(self, tenant: str, name: str) -> bool:
         self._recent.clear()  # A deleted recording should not stay in memory.
-        return await self.store.delete(_COLLECTION, voice_key(name))
+        return await self._store.delete(f"voices/{tenant}", voice_key(name))
 
-    async def all(self) -> list[VoiceInfo]:
+    async def all(self, tenant: str) -> list[VoiceInfo]:
         """Leaves out those that a later release has written in a format of its own."""
-        records = (await self.store.summaries(_COLLECTION)).values()
+        records = (await self._store.summaries(f"voices/{tenant}")).values()
         return [_summary(record).info for record in records if record.version == _VERSION]
 
-    async def sample(self, name: str) -> VoiceSample | None:
-        if (record := await self._get(name, with_body=False)) is None:
+    async def sample(self, tenant: str, name: str) -> VoiceSample | None:
+        if (record := await self._get(tenant, name, with_body=False)) is None:
             return None
         if (sample := self._recent.pop(_summary(record).digest, None)) is None:
-            if (record := await self._get(name, with_body=True)) is None:
+            if (record := await self._get(tenant, name, with_body=True)) is None:
                 return None
             sample = msgspec.msgpack.decode(record.body, type=VoiceSample)
         self._recent[sample.digest] = sample
@@ -75,8 +75,8 @@ class UploadedVoices:
             self._recent.popitem(last=False)
         return sample
 
-    async def _get(self, name: str, with_body: bool) -> Record | None:
-        record = await self.store.get(_COLLECTION, voice_key(name), with_body)
+    async def _get(self, tenant: str, name: str, with_body: bool) -> Record | None:
+        record = await self._store.get(f"voices/{tenant}", voice_key(name), with_body)
         if record and record.version != _VERSION:
             raise Unavailable(f'voice "{brief(name)}" was stored by a later release, in another format')
         return record

@@ -1,5 +1,6 @@
 """GET /metrics"""
 
+import asyncio
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.utils import floatToGoString
 
 from omni_head.http.exchange import Exchange
+from omni_head.store.client import Health
 from omni_head.telemetry import measures
 from omni_head.telemetry.counters import Reading
 
@@ -17,6 +19,12 @@ _OF_A_HEAD = (
     ("requests", "outcomes", "outcome", "Admitted requests, by how they ended."),
     ("refusals", "refusals", "reason", "Requests that were not admitted, by the limit that refused them."),
     ("http_errors", "http_errors", "status", "Responses with an error status."),
+)
+_OF_THE_STORE = (
+    (GaugeMetricFamily, "up", "is_up", "1 if the store answers this head's probes."),
+    (CounterMetricFamily, "operations", "operations", "Operations that the head asked of the store."),
+    (CounterMetricFamily, "failures", "failures", "Those that failed: the store was away, slow or full."),
+    (CounterMetricFamily, "wait_seconds", "seconds", "Time spent waiting for the store."),
 )
 _OF_A_STAGE = (
     (GaugeMetricFamily, "queued", "Requests that wait for a slot or a replica."),
@@ -37,8 +45,9 @@ _HISTOGRAMS = (
 
 
 async def metrics(exchange: Exchange) -> web.Response:
-    readings = msgspec.convert(await exchange.siblings.gather("metrics"), dict[int, Reading])
-    text = generate_latest(_Heads(exchange.siblings.count, readings))
+    reports = await asyncio.gather(*map(exchange.siblings.gather, ("metrics", "store_health")))
+    readings, stores = msgspec.convert(reports, tuple[dict[int, Reading], dict[int, Health]])
+    text = generate_latest(_Heads(exchange.siblings.count, readings, stores))
     return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
 
@@ -51,6 +60,7 @@ class _Heads:
 
     count: int
     readings: dict[int, Reading]
+    stores: dict[int, Health]
 
     def collect(self) -> Iterator[Metric]:
         answered = GaugeMetricFamily(
@@ -64,6 +74,7 @@ class _Heads:
             calls.add_metric([str(index)], reading.calls)
         yield calls
         yield from self._counts()
+        yield from self._store()
         yield from self._stages()
         yield from self._histograms()
 
@@ -73,6 +84,13 @@ class _Heads:
             for index, reading in self.readings.items():
                 for value, count in getattr(reading, field).items():
                     family.add_metric([str(index), value], count)
+            yield family
+
+    def _store(self) -> Iterator[Metric]:
+        for kind, name, field, meaning in _OF_THE_STORE:
+            family = kind(f"omnifleet_store_{name}", meaning, labels=["head"])
+            for index, health in self.stores.items():
+                family.add_metric([str(index)], getattr(health, field))
             yield family
 
     def _stages(self) -> Iterator[Metric]:

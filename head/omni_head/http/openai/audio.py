@@ -33,7 +33,7 @@ async def speech(exchange: Exchange) -> web.StreamResponse:
     route, format = exchange.job_builder.speech_route(), body.response_format
     if body.return_metrics and not body.wants_events:
         raise InvalidRequest('return_metrics needs "stream_format": "sse"', param="return_metrics")
-    params = await speech_params(body, route, reply)
+    params = await speech_params(body, route, reply, exchange.tenant.name)
     playback = body.playback and format not in codecs.WHOLE_AUDIO_FORMATS
     job = exchange.job(body, Prompt(body.input), route, params, stream=True, playback=playback)
     await submission.start(reply, job)

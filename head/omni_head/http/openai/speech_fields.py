@@ -14,13 +14,13 @@ from omni_pipeline.config.spec import StageSpec
 from omni_pipeline.route import Route
 
 
-async def speech_params(fields: SpeechFields, route: Route, reply: Reply) -> StageParams:
+async def speech_params(fields: SpeechFields, route: Route, reply: Reply, tenant: str) -> StageParams:
     """A recording counts in the memory budget as `reply`'s."""
     sample = None
     if fields.ref_audio or fields.ref_text or fields.x_vector_only_mode:
-        sample = await _sample(fields, route[0].stage, reply)
+        sample = await _sample(fields, route[0].stage, reply, tenant)
     elif fields.x_vector_only_mode is False:
-        sample = await voices.uploaded_sample(reply.head, route[0].stage, voice_name(fields.voice))
+        sample = await voices.uploaded_sample(reply.head, tenant, route[0].stage, voice_name(fields.voice))
         if sample:
             _check_transcript(fields, sample.text)
     asked = SamplingParams(
@@ -40,10 +40,10 @@ async def speech_params(fields: SpeechFields, route: Route, reply: Reply) -> Sta
     return params
 
 
-async def _sample(fields: SpeechFields, stage: StageSpec, reply: Reply) -> VoiceSample:
+async def _sample(fields: SpeechFields, stage: StageSpec, reply: Reply, tenant: str) -> VoiceSample:
     text = None if fields.x_vector_only_mode else voices.read_transcript(fields.ref_text)
     if not (url := fields.ref_audio):
-        uploaded = await voices.uploaded_sample(reply.head, stage, voice_name(fields.voice))
+        uploaded = await voices.uploaded_sample(reply.head, tenant, stage, voice_name(fields.voice))
         if uploaded is None:
             param = "ref_text" if fields.ref_text else "x_vector_only_mode"
             raise InvalidRequest(f"{param}: it needs ref_audio, or an uploaded voice", param=param)

@@ -25,7 +25,7 @@ class _Upload(Strict):
 
 
 async def list_voices(exchange: Exchange) -> web.StreamResponse:
-    uploaded = await exchange.head.voices.all()
+    uploaded = await exchange.head.voices.all(exchange.tenant.name)
     names = [*voices.own_voices(exchange.head), *(each.name for each in uploaded)]
     return JsonResponse({"voices": names, "uploaded_voices": uploaded})
 
@@ -39,11 +39,13 @@ async def upload(exchange: Exchange) -> web.StreamResponse:
         raise InvalidRequest(f"{_FILE}: one uploaded audio file is required, not {len(files)}", param=_FILE)
     sample = await decode(exchange.reply, partial(voices.decode_sample, files[0], form.ref_text, rate, _FILE))
     description = (form.speaker_description or "").strip() or None
-    info = await voices.upload(head, form.name, sample, files[0], form.consent, description)
+    info = await voices.upload(
+        head, exchange.tenant.name, form.name, sample, files[0], form.consent, description
+    )
     return JsonResponse({"success": True, "voice": info})
 
 
 async def delete(exchange: Exchange, name: str) -> web.StreamResponse:
-    if await exchange.head.voices.remove(name):
+    if await exchange.head.voices.remove(exchange.tenant.name, name):
         return JsonResponse({"success": True, "message": f'voice "{brief(name)}" is deleted'})
     return JsonResponse({"success": False, "error": f'there is no uploaded voice "{brief(name)}"'}, 404)

@@ -128,7 +128,7 @@ class _Connection:
         config.model = config.model or self._head.pipeline.name
         exchange.job_builder.check_model(config.model)
         route = exchange.job_builder.speech_route()
-        params, config.ref_audio = await speech_params(config, route, memory), None
+        params, config.ref_audio = await speech_params(config, route, memory, exchange.tenant.name), None
         playback = config.playback and config.stream_audio
         job = exchange.job(config, Prompt(), fed_by_caller(route), params, stream=True, playback=playback)
         self._settings = config, replace(job, is_of_a_call=True)

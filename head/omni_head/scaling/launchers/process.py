@@ -23,7 +23,16 @@ log = logging.getLogger(__name__)
 
 _EXIT_TIMEOUT_S = 3
 _STDERR = 2
-_HEAD_ONLY_VARIABLES = ("HOST", "PORT", "ADVERTISE", "HEALTH_PORT", "PAYLOAD_PORT", "API_KEY", "ADMIN_KEY")
+_HEAD_ONLY_VARIABLES = (
+    "HOST",
+    "PORT",
+    "ADVERTISE",
+    "HEALTH_PORT",
+    "PAYLOAD_PORT",
+    "API_KEY",
+    "ADMIN_KEY",
+    "STORE",
+)
 
 
 def isolated_python() -> list[str]:
