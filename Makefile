@@ -63,7 +63,7 @@ test-install: install .venv-newest/installed
 	micromamba create --yes --quiet --prefix $(abspath .venv-newest) --channel conda-forge python=3.14
 	@touch $@
 
-# Needs etcd and Prometheus, and micromamba to install Helm and Kubernetes' control plane. No container runs.
+# Needs etcd, redis-server, Prometheus, and micromamba to install Helm and Kubernetes' control plane. No container runs.
 test-cluster: install .venv-kube/installed
 	PATH="$(abspath .venv-kube/bin):$$PATH" $(BIN)/pytest tests/kube
 

@@ -41,6 +41,7 @@ services:
       <<: *environment
       OMNI_API_KEY: # Passed on if they are set.
       OMNI_ADMIN_KEY:
+      OMNI_STORE:
     ports: ["127.0.0.1:8000:8000"]
     stop_grace_period: 35s
 

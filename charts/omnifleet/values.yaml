@@ -28,7 +28,7 @@ secrets:
   # A Secret with tls.crt, tls.key and ca.crt, to use for gRPC. The cluster secret encrypts it otherwise.
   grpcTlsSecret: ""
 
-# head, coordinator, etcd, stageDefaults and each of `stages` also take these, in Kubernetes' own form:
+# head, coordinator, etcd, store, stageDefaults and each of `stages` also take these, in Kubernetes' own form:
 #   resources, env, envFrom, volumes, volumeMounts, nodeSelector, tolerations, affinity,
 #   topologySpreadConstraints, priorityClassName, runtimeClassName, serviceAccountName
 # and podAnnotations, podLabels, extraArgs, and disruptionBudget ({maxUnavailable: 1}, or a minAvailable).
@@ -71,6 +71,20 @@ etcd:
   storageClassName: ""
   resources:
     requests: {cpu: 100m, memory: 256Mi}
+
+# Where the heads keep responses, calls and voices. Without one of the first two, each head keeps its own in
+# memory. See docs/store.md.
+store:
+  urlSecret: "" # A Secret whose key `url` is the redis:// or rediss:// URL of your own Valkey or Redis.
+  bundled: false # Or one Valkey, on a volume.
+  # The rest is for a bundled Valkey.
+  passwordSecret: "" # A Secret whose key `password` is letters and digits. Without one, the chart generates it.
+  image: valkey/valkey:9.1
+  maxMemory: 1gb # Past this, requests that would store more get 503.
+  storage: 4Gi
+  storageClassName: ""
+  resources:
+    requests: {cpu: 250m, memory: 1536Mi}
 
 # For every stage.
 stageDefaults:

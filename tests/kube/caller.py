@@ -1,5 +1,6 @@
 """A client of the heads, on a new connection for each call."""
 
+import asyncio
 import json
 
 import aiohttp
@@ -36,6 +37,11 @@ class Caller:
         *events, end = (line.removeprefix("data: ") for line in text.splitlines() if line)
         assert (status, end) == (200, "[DONE]"), text[-500:]
         return "".join(json.loads(event)["choices"][0]["text"] for event in events)
+
+    async def until_the_store_answers(self):
+        async with asyncio.timeout(PATIENCE_S):
+            while (await self.call("/v1/audio/voices", "api-key"))[0] != 200:
+                await asyncio.sleep(0.1)
 
     async def admin(self, what):
         status, text = await self.call(f"/admin/{what}", "admin-key")

@@ -66,6 +66,8 @@ class Container:
 
     def start(self, command, environment):
         image = {"PATH": f"{BIN}:/usr/local/bin:/usr/bin"}
+        if command[0] == "valkey-server":  # Debian has Redis, which takes the same arguments.
+            command = ["redis-server", *command[1:]]
         if platform.machine() == "aarch64":
             image["ETCD_UNSUPPORTED_ARCH"] = "arm64"
         return self._cluster.start(

@@ -99,11 +99,11 @@ class Node:
 
     def _start(self, manifest):
         spec, address = manifest["spec"], new_address()
-        if "subdomain" in spec:  # A hosts file cannot forget, so such a pod gets its old address again.
-            service = self._release.call(f"services/{spec['subdomain']}")["spec"]
-            assert service["clusterIP"] == "None" and service["publishNotReadyAddresses"], (
-                "it has no name yet"
-            )
+        service = self._release.call(f"services/{spec['subdomain']}")["spec"] if "subdomain" in spec else {}
+        if (
+            service.get("clusterIP") == "None"
+        ):  # A hosts file cannot forget, so it gets its old address again.
+            assert service["publishNotReadyAddresses"], "it has no name yet"
             name = f"{spec['hostname']}.{spec['subdomain']}.{self._release.namespace}.svc"
             address = self.hosts.addresses.get(name, address)
             self.hosts.add(name, address)

@@ -34,11 +34,10 @@ class Pod:
         self.container = Container(cluster, hosts, address, security["runAsUser"], security["runAsGroup"])
         for mount in self._spec["volumeMounts"]:
             self._mount(mount, security["fsGroup"])
-        self.environment = {entry["name"]: self._value(entry) for entry in self._spec["env"]}
-        command = [
-            re.sub(r"\$\((\w+)\)", lambda match: self.environment[match[1]], word)
-            for word in self._spec["command"] + self._spec["args"]
-        ]
+        self.environment = {}
+        for entry in self._spec["env"]:
+            self.environment[entry["name"]] = self._value(entry)
+        command = list(map(self._expand, self._spec["command"] + self._spec["args"]))
         self.process = self.container.start(command, self.environment)
         self.is_ready, self.deleted_at = False, None
 
@@ -110,4 +109,7 @@ class Pod:
                 return self._release.secret(name)[key]
             case {"valueFrom": {"fieldRef": {"fieldPath": path}}}:
                 return {"status.podIP": self.address, "metadata.name": self.name}[path]
-        return entry["value"]
+        return self._expand(entry["value"])
+
+    def _expand(self, text):
+        return re.sub(r"\$\((\w+)\)", lambda match: self.environment[match[1]], text)

@@ -14,11 +14,10 @@ from tests.kube.container import Container, Hosts, new_address
 KEYS = {"OMNI_CLUSTER_SECRET": "sixteen characters or more", "OMNI_API_KEY": "a-key-for-the-api"}
 
 
-def read_compose(folder, environment):
+def read_compose(folder, environment, *more_files):
     command = [
         "docker-compose",
-        "--file",
-        ROOT / "compose.yaml",
+        *(f"--file={ROOT / name}" for name in ("compose.yaml", *more_files)),
         "--env-file",
         os.devnull,
         "config",
@@ -33,6 +32,11 @@ def test_it_asks_for_a_cluster_secret(tmp_path):
     assert done.returncode and "OMNI_CLUSTER_SECRET" in done.stderr
 
 
+def test_valkey_is_never_started_without_a_password(tmp_path):
+    done = read_compose(tmp_path, KEYS, "compose.valkey.yaml")
+    assert done.returncode and "VALKEY_PASSWORD" in done.stderr
+
+
 @pytest.mark.parametrize("second", [{}, {"OMNI_SECOND_CLUSTER_SECRET": "another sixteen characters"}])
 def test_every_service_gets_a_second_secret_only_if_it_is_set(tmp_path, second):
     services = json.loads(read_compose(tmp_path, KEYS | second).stdout)["services"].values()
@@ -42,9 +46,10 @@ def test_every_service_gets_a_second_secret_only_if_it_is_set(tmp_path, second):
 
 async def test_its_commands_serve_a_request(cluster):
     """The synthetic engine takes the place of each model."""
-    services = json.loads(read_compose(cluster.folder, KEYS).stdout)["services"]
+    done = read_compose(cluster.folder, KEYS | {"VALKEY_PASSWORD": "letters4valkey"}, "compose.valkey.yaml")
+    services = json.loads(done.stdout)["services"]
     stages = load_pipeline("voice").stages
-    assert set(services) == {"head", "coordinator", *(stage.name for stage in stages)}
+    assert set(services) == {"head", "coordinator", "valkey", *(stage.name for stage in stages)}
     plain = {"engine": "synthetic", "model": None, "final_output_type": None}
     overrides = {"OMNI_STAGE_OVERRIDES": json.dumps({stage.name: plain for stage in stages})}
 
@@ -53,9 +58,11 @@ async def test_its_commands_serve_a_request(cluster):
         hosts.add(name, new_address())
     for name, service in services.items():
         container = Container(cluster, hosts, hosts.addresses[name], 10001, 10001)
-        for path in service["tmpfs"]:
+        for path in service.get("tmpfs") or [each["target"] for each in service["volumes"]]:
             container.make_writable(path.partition(":")[0])
-        environment = {key: value for key, value in service["environment"].items() if value is not None}
+        environment = {
+            key: value for key, value in service.get("environment", {}).items() if value is not None
+        }
         processes[name] = container.start(service["command"], environment | overrides)
     await until(lambda: "ready" in processes["head"].log or any(each.poll() for each in processes.values()))
 
@@ -63,6 +70,11 @@ async def test_its_commands_serve_a_request(cluster):
     caller = Caller(f"http://{hosts.addresses['head']}:{port['target']}", {"api-key": KEYS["OMNI_API_KEY"]})
     assert await caller.complete(3, model="voice") == counting(3)
     assert (await caller.call("/v1/models"))[0] == 401
+    await caller.until_the_store_answers()
+    processes["valkey"].kill()
+    processes["valkey"].wait()
+    assert (await caller.call("/v1/audio/voices", "api-key"))[0] == 503
+    assert {name for name, each in services.items() if "store" in each["networks"]} == {"head", "valkey"}
     for stage in stages:
         service = services[stage.name]
         assert service["stop_grace_period"] == f"{stage.drain_grace_s + 20:g}s"

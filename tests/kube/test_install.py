@@ -222,8 +222,8 @@ async def test_the_network_policies_admit_only_who_needs_each_port(release):
     """The rules are read here as Kubernetes defines them. Nothing enforces them."""
     outsiders = {name: {"metadata": {"labels": {"app": name}}} for name in ("client", "scraper", "stranger")}
     peers = {f"{name}s": [{"podSelector": {"matchLabels": {"app": name}}}] for name in ("client", "scraper")}
-    await release.apply(etcd={"bundled": True}, networkPolicy=peers)
-    pods = {role(pod): pod for pod in await release.pods(7)}
+    await release.apply(etcd={"bundled": True}, store={"bundled": True}, networkPolicy=peers)
+    pods = {role(pod): pod for pod in await release.pods(8)}
 
     def admits(target, number, source):
         specs = [
@@ -254,6 +254,7 @@ async def test_the_network_policies_admit_only_who_needs_each_port(release):
         "etcd:client": {"coordinator"},
         "etcd:peer": {"etcd"},
         "etcd:health": set(),
+        "valkey:valkey": {"head"},
     }
 
 

@@ -80,7 +80,9 @@ spec:
         {{- concat $own.container.volumeMounts ($settings.volumeMounts | default list) | toYaml | nindent 8 }}
   volumes:
     - {name: tmp, emptyDir: {}}
-    {{- concat $own.volumes ($settings.volumes | default list) | toYaml | nindent 4 }}
+    {{- with concat $own.volumes ($settings.volumes | default list) }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
 {{- end }}
 
 {{/* Takes (list $ image). */}}

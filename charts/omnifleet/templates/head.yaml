@@ -22,6 +22,7 @@ container:
     - --tls-client-ca=/etc/omnifleet/tls/ca.crt
     {{- end }}
   env:
+    {{- include "omnifleet.store.env" . | nindent 4 }}
     - name: OMNI_ADMIN_KEY
       valueFrom: {secretKeyRef: {name: {{ quote $secret }}, key: admin-key}}
     {{- if .Values.secrets.requireApiKey }}
