@@ -13,7 +13,7 @@ from omni_coordinator.access import Coordinators
 from omni_head.fleet.coordinator_link import CoordinatorLink
 from omni_head.fleet.sockets import Sockets
 from omni_head.fleet.status import Launch, Need, ReplicaStatus, StageStatus
-from omni_head.scheduling.job import Delivery, Ending, Job
+from omni_head.scheduling.job import DEFAULT_TENANT, Delivery, Ending, Job
 from omni_head.scheduling.request import Phase, Ticket
 from omni_head.scheduling.saved import Saved
 from omni_head.scheduling.scheduler import Scheduler
@@ -22,6 +22,9 @@ from omni_head.store.voices import UploadedVoices
 from omni_head.telemetry.metrics import StageMetrics, measure_stages
 from omni_head.telemetry.recorder import Recorder
 from omni_head.telemetry.reports import Reports
+from omni_head.telemetry.usage import bill_for
+from omni_head.tenants.limiter import Limiter
+from omni_head.tenants.registry import Tenants
 from omni_pipeline import Chunk
 from omni_pipeline.config.spec import Pipeline
 from omni_pipeline.errors import Aborted, NotFound, OmniError, Overloaded, Unavailable
@@ -69,6 +72,9 @@ class Head:
             on_lost=self._on_lost,
             on_probe_answered=self._membership.probe_answered,
         )
+        self.tenants = Tenants(lambda: self.store, self._scheduler.set_tenants)
+        self._limiters: dict[Ticket, Limiter | None] = {}
+        """Of the tickets that their tenant's limits have admitted."""
         self._callers: dict[Ticket, Caller] = {}
         self._conditions: dict[asyncio.Future[None], Callable[[], bool]] = {}
         self._next_for_room = asyncio.Lock()
@@ -92,6 +98,22 @@ class Head:
         except Overloaded as error:
             self.recorder.counters.count_refusal(error.limit)
             raise
+
+    async def check_limits(self, ticket: Ticket, job: Job, *, is_taken_over: bool) -> None:
+        """Raises RateLimited. A ticket counts as one request, and as running until it is closed."""
+        if ticket in self._limiters:
+            return
+        if is_taken_over:
+            self._limiters[ticket] = self.tenants.take_over(job.tenant)
+            return
+        self._limiters[ticket] = await self.tenants.admit(job.tenant, self.pipeline.name)
+        if ticket not in self._callers:
+            self._leave_limits(ticket)
+            raise Aborted("the request has ended")
+
+    def _leave_limits(self, ticket: Ticket) -> None:
+        if limiter := self._limiters.pop(ticket, None):
+            limiter.leave()
 
     async def wait_for_room(self, ticket: Ticket, jobs: Sequence[Job]) -> None:
         """Returns when `submit` would not refuse them for load. Callers get their turns in order."""
@@ -147,6 +169,9 @@ class Head:
         if ticket.requests:
             now, was_running = self.now(), ticket.unfinished
             requests = self._scheduler.release(ticket, now)
+            if self.tenants.roster and ticket.is_billed:
+                for request in requests:
+                    self.tenants.charge(bill_for(request, self.pipeline.name))
             self.recorder.ended(ticket, requests, self._intake.budget.held_by(ticket), now)
             if was_running or self._conditions:
                 self._flush_soon()
@@ -160,23 +185,25 @@ class Head:
         self.release(ticket)
         self._intake.close(ticket)
         del self._callers[ticket]
+        if self._limiters:
+            self._leave_limits(ticket)
         if self._conditions:
             self._flush_soon()
 
     # Calls
 
-    def admit_call(self) -> None:
+    def admit_call(self, tenant: str = DEFAULT_TENANT) -> None:
         """Raises Overloaded, or Unavailable while draining. A drain waits until the call is released."""
         try:
             if self.is_draining:
                 raise Unavailable("this head is shutting down")
-            self._intake.admit_call()
+            self._intake.admit_call(tenant)
         except OmniError as error:
             self.recorder.counters.count_refusal(error.limit if isinstance(error, Overloaded) else "draining")
             raise
 
-    def release_call(self) -> None:
-        self._intake.release_call()
+    def release_call(self, tenant: str = DEFAULT_TENANT) -> None:
+        self._intake.release_call(tenant)
         self._flush_soon()
 
     # The fleet

@@ -31,6 +31,7 @@ class Call:
         on_end: Callable[["Call"], None],
     ) -> None:
         self.id, self._config, self._pipeline, self._detectors = config.id, config, pipeline, detectors
+        self.tenant = config.tenant
         self._on_end, self._loop = on_end, asyncio.get_running_loop()
         self._dialogue: Dialogue | None = None
         self._ending: asyncio.Future[tuple[CloseCode, str, OmniError | None]] = self._loop.create_future()
@@ -56,7 +57,7 @@ class Call:
     async def run(self, channel: Channel) -> None:
         """Returns when the call has ended, and the channel is closed."""
         head, events = self._pipeline.head, Events(channel, self.id)
-        memory = HeldMemory(head, self._on_out_of_memory)
+        memory = HeldMemory(head, self.tenant, self._on_out_of_memory)
         dialogue = Dialogue(self._config, self._pipeline, self._detectors, events, memory, self._on_idle)
         self._dialogue = dialogue
         expiry = self._loop.call_later(head.pipeline.max_call_s, self._expire)
@@ -104,7 +105,7 @@ class Call:
             if len(message) <= _PARSED_IN_PLACE_BYTES:
                 event = client_events.parse(message)
             else:
-                with Reply(self._pipeline.head) as reply:
+                with Reply(self._pipeline.head).for_tenant(self.tenant) as reply:
                     reply.hold(len(message))
                     event = await decode(reply, lambda _: client_events.parse(message))
             event_id = event.event_id

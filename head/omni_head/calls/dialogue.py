@@ -37,6 +37,7 @@ class CallConfig(msgspec.Struct, frozen=True):
     expires_at: int
     pcm_only: bool
     """Whether its channel carries only PCM, whatever formats the session names."""
+    tenant: str
 
 
 class Dialogue:
@@ -52,7 +53,7 @@ class Dialogue:
         """`on_idle` is called whenever no turn is under way."""
         self._config, self._session, self._pipeline = config, config.session, pipeline
         self._detectors, self._events, self._memory, self._on_idle = detectors, events, memory, on_idle
-        requests = TurnRequests(pipeline, config.id)
+        requests = TurnRequests(pipeline, config.id, config.tenant)
         self._conversation = Conversation(events)
         self._transcriber = Transcriber(requests, events, self._on_transcript)
         self._responder = Responder(requests, self._conversation, events, self._on_response_end)
@@ -192,7 +193,7 @@ class Dialogue:
         format, sample_rate = self._session.audio.input.format, self._pipeline.job_builder.sample_rate
         if not has_media(item):
             return read_entry(item, place, format, Attachments(sample_rate))
-        with Reply(self._pipeline.head) as reply:
+        with Reply(self._pipeline.head).for_tenant(self._config.tenant) as reply:
             entry = await decode(
                 reply,
                 lambda on_progress: read_entry(

@@ -11,9 +11,9 @@ _STEP_BYTES = 128 << 10
 
 
 class HeldMemory:
-    def __init__(self, head: Head, on_drop: Callable[[], None]) -> None:
+    def __init__(self, head: Head, tenant: str, on_drop: Callable[[], None]) -> None:
         """`on_drop` is called if the head is out of memory, and this call holds the most."""
-        self._head, self._on_drop = head, on_drop
+        self._head, self._tenant, self._on_drop = head, tenant, on_drop
         self._reply: Reply | None = None
         self._counted = 0
 
@@ -21,7 +21,7 @@ class HeldMemory:
         """Raises Overloaded if the bytes do not fit. The first few are part of any call's fixed cost."""
         if (more := size - _STEP_BYTES - self._counted) > 0:
             if self._reply is None:
-                self._reply = Reply(self._head)
+                self._reply = Reply(self._head).for_tenant(self._tenant)
                 self._reply.on_drop = self._on_drop
             self._reply.hold(more + _STEP_BYTES)
             self._counted += more + _STEP_BYTES

@@ -10,6 +10,7 @@ from omni_head.calls.channel import Channel, Json
 from omni_head.calls.events import new_id
 from omni_head.calls.settings import CallSettings
 from omni_head.requests.job_builder import JobBuilder
+from omni_head.tenants.tenant import Tenant
 from omni_pipeline.errors import Overloaded
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ class Calls:
             session = pipeline.updated(session, each, "session", pcm_only)
         return session
 
-    async def open(self, changes: Sequence[Json], *, pcm_only: bool = False) -> "Call":
+    async def open(self, changes: Sequence[Json], tenant: Tenant, *, pcm_only: bool = False) -> "Call":
         """Raises Overloaded at the limit on calls, and Unavailable while the head drains."""
         session, shared = await self.session(changes, pcm_only=pcm_only), await self._load()
         from omni_head.calls.call import Call
@@ -48,9 +49,10 @@ class Calls:
 
         if (speech := shared[1].speech) and speech.is_full:
             raise Overloaded(f"this head cannot detect the turns of more than its {len(self._open)} calls")
-        self._head.admit_call()
+        self._head.admit_call(tenant.name)
         expires_at = int(time.time() + self._head.pipeline.max_call_s)
-        call = Call(CallConfig(new_id("sess"), session, expires_at, pcm_only), *shared, self._forget)
+        config = CallConfig(new_id("sess"), session, expires_at, pcm_only, tenant.name)
+        call = Call(config, *shared, self._forget)
         self._open[call.id] = call
         self._none_is_open.clear()
         return call
@@ -59,11 +61,12 @@ class Calls:
         self._tasks.add(task := asyncio.create_task(call.run(channel)))
         task.add_done_callback(self._tasks.discard)
 
-    def hang_up(self, call_id: str) -> bool:
-        """False if this head has no such call."""
-        if call := self._open.get(call_id):
-            call.hang_up()
-        return call is not None
+    def hang_up(self, call_id: str, tenant: str) -> bool:
+        """False if this head has no such call of this tenant's."""
+        if (call := self._open.get(call_id)) is None or call.tenant != tenant:
+            return False
+        call.hang_up()
+        return True
 
     async def close(self) -> None:
         self._draining.cancel()
@@ -85,7 +88,7 @@ class Calls:
 
     def _forget(self, call: "Call") -> None:
         if self._open.pop(call.id, None):
-            self._head.release_call()
+            self._head.release_call(call.tenant)
         if not self._open:
             self._none_is_open.set()
 

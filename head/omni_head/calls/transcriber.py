@@ -101,7 +101,7 @@ class Transcriber:
     async def _send_partial(self, buffer: InputBuffer, item_id: str, session: Session) -> None:
         clip = buffer.peek()
         with suppress(OmniError):  # The whole turn's transcription reports a lasting error.
-            text = await self._requests.transcribe(clip, item_id, session, priority=-1)
+            text = await self._requests.transcribe(clip, item_id, session, priority=-1, is_partial=True)
             if new := self._partial.update(text):
                 self._events.send(f"{_EVENT}.delta", item_id=item_id, content_index=0, delta=new)
             # A client that commits turns itself may stream for hours with nobody speaking.

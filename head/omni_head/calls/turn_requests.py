@@ -21,13 +21,19 @@ _SHORT_CLIP_S = 30
 
 
 class TurnRequests:
-    def __init__(self, pipeline: CallPipeline, session_id: str) -> None:
+    def __init__(self, pipeline: CallPipeline, session_id: str, tenant: str) -> None:
+        self._tenant = tenant
         self.pipeline, self._job_builder, self._session_id = pipeline, pipeline.job_builder, session_id
 
-    async def transcribe(self, clip: Clip, request_id: str, session: Session, priority: int = 0) -> str:
+    async def transcribe(
+        self, clip: Clip, request_id: str, session: Session, priority: int = 0, *, is_partial: bool = False
+    ) -> str:
+        """Partial transcripts hear the same audio again and again, so only the turn's last is billed."""
         route, asked = self._job_builder.transcription_route(), session.audio.input.transcription
         params = params_for(route, "text", (asked or Transcription()).params())
-        with Reply(self.pipeline.head) as reply:
+        with Reply(self.pipeline.head).for_tenant(self._tenant) as reply:
+            if is_partial:
+                reply.make_free()
             prompt = Prompt(audio=await _decoded(reply, clip, route[0].stage.input_sample_rate, session))
             await submission.start(
                 reply, replace(self._job(request_id, prompt, route, params), priority=priority)
@@ -38,7 +44,7 @@ class TurnRequests:
         """The job that answers the entries. Those that it gives as text must have their transcripts."""
         sounds = {}
         if clips := self._clips_for_the_model(entries):
-            with Reply(self.pipeline.head) as reply:
+            with Reply(self.pipeline.head).for_tenant(self._tenant) as reply:
                 for entry, clip in clips.items():
                     sounds[entry] = await _decoded(reply, clip, self._job_builder.sample_rate(), session)
         prompt = build_prompt(session.instructions, entries, sounds)
@@ -66,7 +72,7 @@ class TurnRequests:
         job = self._job_builder.job(
             request_id, prompt, route, params, session_id=self._session_id, wants_items=False
         )
-        return replace(job, is_of_a_call=True)
+        return replace(job, is_of_a_call=True, tenant=self._tenant)
 
 
 async def _decoded(reply: Reply, clip: Clip, sample_rate: int, session: Session) -> Audio:

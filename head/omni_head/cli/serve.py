@@ -43,6 +43,12 @@ log = logging.getLogger(__name__)
 )
 @command.option("--api-key", "api_keys", multiple=True, metavar="KEY", help="A key for /v1. May be repeated.")
 @command.option(
+    "--tenants",
+    "tenants_file",
+    metavar="FILE",
+    help="Named keys for /v1, with their shares and limits. It is read again when it changes.",
+)
+@command.option(
     "--admin-key",
     "admin_keys",
     multiple=True,
@@ -95,6 +101,7 @@ def serve(
     port: int,
     api_server_count: int,
     api_keys: tuple[str, ...],
+    tenants_file: str | None,
     admin_keys: tuple[str, ...],
     tls: Tls,
     lb_policy: str | None,
@@ -108,13 +115,14 @@ def serve(
     """Serve PIPELINE over an OpenAI-compatible HTTP API."""
     settings.logs.start("head")
     pipeline = options.read_pipeline(source, stage_overrides, lb_policy)
-    for variable in ("OMNI_API_KEY", "OMNI_ADMIN_KEY"):
+    for variable in ("OMNI_API_KEY", "OMNI_ADMIN_KEY", "OMNI_TENANTS"):
         if not os.environ.get(variable, "unset").strip():  # click would treat an empty value as no key.
             raise PipelineError(f"{variable} is empty; unset it if there is to be no key")
     if not os.environ.get("OMNI_STORE", "unset").strip():
         raise PipelineError("OMNI_STORE is empty; unset it to use the memory store")
     check_ice_servers(ice_servers)
-    auth, calls = Auth(api_keys, admin_keys, tls), CallSettings(turn_model, ice_servers, webrtc_host or host)
+    auth = Auth(api_keys, admin_keys, tls, tenants_file)
+    calls = CallSettings(turn_model, ice_servers, webrtc_host or host)
     options.run_loop(_serve(pipeline, settings, host, port, auth, calls, api_server_count, drain_grace))
 
 
@@ -160,7 +168,7 @@ async def _serve(
         url = f"{'https' if auth.tls else 'http'}://{command.join_address(host, port)}"
         log.info('serving "%s" on %s%s', pipeline.name, url, f" with {count} heads" if count > 1 else "")
         log.info("replicas join with --coordinator %s", head.coordinators)
-        if not (auth.api_keys or auth.tls.ca or is_loopback(host)):
+        if not (auth.needs_key or auth.tls.ca or is_loopback(host)):
             log.warning("there is no --api-key, so whoever reaches %s may use the models", url)
         if await options.unless_signalled(_keep_serving(deployment, others, url), signals) is signal.SIGTERM:
             await options.unless_signalled(_drain(head, others, drain_grace), signals)

@@ -10,6 +10,9 @@ import msgspec
 from aiohttp import web
 
 from omni_head.http import client_secrets
+from omni_head.tenants.file import digest_of, label_of
+from omni_head.tenants.registry import Tenants
+from omni_head.tenants.tenant import DEFAULT, Tenant
 from omni_pipeline.errors import OmniError, PipelineError
 from omni_runtime.security.credentials import is_loopback_address
 from omni_runtime.security.tls import Tls
@@ -34,6 +37,7 @@ class Auth(msgspec.Struct, frozen=True):
     api_keys: tuple[str, ...] = ()
     admin_keys: tuple[str, ...] = ()
     tls: Tls = Tls()
+    tenants_file: str | None = None
 
     def __post_init__(self) -> None:
         for flag, keys in (("--api-key", self.api_keys), ("--admin-key", self.admin_keys)):
@@ -47,38 +51,62 @@ class Auth(msgspec.Struct, frozen=True):
     def __repr__(self) -> str:
         return f"<auth with {len(self.api_keys)} API and {len(self.admin_keys)} admin keys>"
 
-    def check(self, http: web.BaseRequest) -> None:
+    @property
+    def needs_key(self) -> bool:
+        return bool(self.api_keys or self.tenants_file)
+
+    def check(self, http: web.BaseRequest, tenants: Tenants | None = None) -> Tenant:
         """Raises Unauthorized or Forbidden. Call it before any of the body is read."""
         if not http.path.startswith("/admin"):
-            if self.api_keys and http.path.startswith("/v1") and http.path not in _CALL_PATHS:
-                _check_key(_bearer(http), self.api_keys, "API key")
+            if (
+                (self.api_keys or self.tenants_file)
+                and http.path.startswith("/v1")
+                and http.path not in _CALL_PATHS
+            ):
+                return self._owner_of(_bearer(http), tenants, "API key")
         elif self.admin_keys:
             _check_key(_bearer(http), self.admin_keys, "admin key")
         elif not _is_from_this_machine(http):
             raise Forbidden("without --admin-key, /admin answers only on loopback, and not through a proxy")
+        return DEFAULT
 
-    async def check_call(self, http: web.BaseRequest) -> dict[str, Any]:
-        """The check for the routes that open a call. Returns the session that a client secret holds."""
+    async def check_call(self, http: web.BaseRequest, tenants: Tenants) -> tuple[Tenant, dict[str, Any]]:
+        """The check for the routes that open a call. Also returns the session that a client secret holds."""
         self.check_origin(http)
         given = _bearer(http) or _key_in_subprotocol(http)
         if given.startswith(client_secrets.PREFIX):
-            grant = await asyncio.to_thread(client_secrets.unseal, given, self.api_keys or ("",))
-            if grant and grant.has_expired:
-                raise Unauthorized("the client secret has expired")
-            if grant:
-                return grant.session
-        if self.api_keys:
-            _check_key(given, self.api_keys, "API key or client secret")
-        return {}
+            for tenant, keys in self._sealers_of(given, tenants):
+                if grant := await asyncio.to_thread(client_secrets.unseal, given, keys):
+                    if grant.has_expired:
+                        raise Unauthorized("the client secret has expired")
+                    return tenant, grant.session
+        return self._owner_of(given, tenants, "API key or client secret") if self.needs_key else DEFAULT, {}
 
-    def check_secret_request(self, http: web.BaseRequest) -> str:
-        """Returns the API key that asks for a client secret. `check` has accepted it."""
+    def check_secret_request(self, http: web.BaseRequest) -> tuple[str, str]:
+        """Returns what seals a client secret for the caller, and its label. `check` has accepted the key."""
         self.check_origin(http)
-        return _bearer(http) if self.api_keys else ""
+        key = _bearer(http) if self.needs_key else ""
+        if not self.tenants_file or key in self.api_keys:
+            return key, ""
+        return (digest := digest_of(key)), label_of(digest)
+
+    def _sealers_of(self, secret: str, tenants: Tenants) -> list[tuple[Tenant, tuple[str, ...]]]:
+        """The tenants whose secret this may be, each with what would have sealed it."""
+        if (roster := tenants.roster) is None:
+            return [(DEFAULT, self.api_keys or ("",))]
+        if label := client_secrets.label_in(secret):
+            return [(roster.tenants[roster.owners[each]], (each,)) for each in roster.labels.get(label, ())]
+        return [(roster.tenants[DEFAULT.name], self.api_keys)] if self.api_keys else []
+
+    def _owner_of(self, key: str, tenants: Tenants | None, name: str) -> Tenant:
+        if self.tenants_file and tenants and key and (tenant := tenants.owner_of(key)):
+            return tenant
+        _check_key(key, self.api_keys, name)
+        return DEFAULT
 
     def check_origin(self, http: web.BaseRequest, doing: str = "open a call") -> None:
         """Any page may open a WebSocket or post a form to any host. With no key, only this stops it."""
-        if "Origin" in http.headers and not (self.api_keys or _is_from_our_page(http)):
+        if "Origin" in http.headers and not (self.needs_key or _is_from_our_page(http)):
             raise Forbidden(f"without --api-key, a page of another origin may not {doing}")
 
 

@@ -6,6 +6,7 @@ import msgspec
 from aiohttp import web
 
 from omni_head.http.auth import Forbidden, Unauthorized
+from omni_head.tenants.ledger import RateLimited
 from omni_pipeline import errors
 from omni_runtime.logs import log_failure
 
@@ -18,6 +19,7 @@ _STATUS = {
     Forbidden: 403,
     errors.NotFound: 404,
     errors.Overloaded: 429,
+    RateLimited: 429,
     errors.Unavailable: 503,
     errors.Aborted: 503,
     errors.TimedOut: 504,
@@ -50,7 +52,9 @@ def describe(error: Exception, request_id: str) -> tuple[int, bytes]:
 def error_response(error: Exception, request_id: str) -> web.Response:
     status, body = describe(error, request_id)
     response = web.Response(status=status, body=body, content_type="application/json")
-    if isinstance(error, errors.Overloaded) and not error.can_retry:
+    if isinstance(error, RateLimited):
+        response.headers["Retry-After"] = str(error.retry_after_s)
+    elif isinstance(error, errors.Overloaded) and not error.can_retry:
         response.headers["x-should-retry"] = "false"
     elif status in (429, 503):
         response.headers["Retry-After"] = "1"

@@ -22,7 +22,7 @@ from omni_head.requests.job_builder import JobBuilder, StageParams
 from omni_head.requests.json_limits import check_json
 from omni_head.requests.reply import Reply
 from omni_head.scheduling.job import Job
-from omni_head.tenants.tenant import DEFAULT
+from omni_head.tenants.tenant import DEFAULT, Tenant
 from omni_pipeline import InvalidRequest, Prompt
 from omni_pipeline.route import Route
 from omni_pipeline.sampling import MAX_DEPTH
@@ -72,9 +72,23 @@ class Exchange:
         self._writer: Writer | None = None
         self._is_large = False
 
+    def set_tenant(self, tenant: Tenant) -> None:
+        self.tenant = tenant
+        self.reply.for_tenant(tenant.name)
+
+    async def check_call(self) -> dict[str, Any]:
+        """Checks the key of a route that opens a call. Returns the session that a client secret holds."""
+        tenant, session = await self.auth.check_call(self.http, self.head.tenants)
+        self.set_tenant(tenant)
+        return session
+
+    def add_limit_headers(self, response: web.StreamResponse) -> None:
+        response.headers.update(self.head.tenants.headers(self.tenant.name))
+
     def close(self) -> None:
         if self.stream:
             self.stream.stop_comments()
+            self.stream.before_headers = None  # It refers to this exchange, which would be a cycle.
         self.reply.close()
 
     def _hang_up_if_stuck(self) -> None:
@@ -162,7 +176,7 @@ class Exchange:
             params,
             stream=stream,
             priority=body.priority,
-            session_id=_label(session) if (session := headers.get("x-session-id")) else None,
+            session_id=self.tenant.own(_label(session)) if (session := headers.get("x-session-id")) else None,
             timeout_s=body.timeout_s,
             trace_headers=trace,
             wants_items=False,
@@ -181,6 +195,8 @@ class Exchange:
         if self.stream is None:
             self.stream = Stream(self.http, self.reply, self.request_id, content_type)
             self._writer = self.stream.writer
+            if self.tenant is not DEFAULT:
+                self.stream.before_headers = self.add_limit_headers
         return self.stream
 
     async def send_large(self, whole: web.StreamResponse, body: bytes) -> web.StreamResponse:
@@ -192,6 +208,7 @@ class Exchange:
             self.reply.hold_response(len(body))
         response = web.StreamResponse(status=whole.status, headers=whole.headers)
         response.content_length, response.headers["x-request-id"] = len(body), self.request_id
+        self.add_limit_headers(response)
         if self.head.is_draining:
             response.force_close()
         self._writer = Writer(self.http, response)

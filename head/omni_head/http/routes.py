@@ -6,7 +6,7 @@ from functools import partial
 from aiohttp import web
 
 from omni_head.control.orders import ORDERS
-from omni_head.http.admin import control, fleet, metrics, overview
+from omni_head.http.admin import control, fleet, metrics, overview, tenants
 from omni_head.http.openai import (
     audio,
     chat,
@@ -53,6 +53,7 @@ ROUTES: list[tuple[str, str, Handler]] = [
     ("GET", "/admin/fleet", overview.fleet),
     ("GET", "/admin/requests", overview.requests),
     ("GET", "/admin/stories", overview.stories),
+    ("GET", "/admin/tenants", tenants.tenants),
     ("POST", "/admin/replicas/{replica_id}/drain", fleet.drain),
     ("POST", "/admin/stages/{stage}/scale", fleet.scale),
     ("GET", "/admin/is_paused", control.is_paused),

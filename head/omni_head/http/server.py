@@ -24,7 +24,9 @@ from omni_head.http.request_body import SMALL_BYTES
 from omni_head.http.routes import Router
 from omni_head.http.shared_store import share_store
 from omni_head.http.siblings import Siblings
+from omni_head.http.tenancy import keeping_tenants
 from omni_head.requests.job_builder import JobBuilder
+from omni_head.tenants.tenant import DEFAULT
 from omni_pipeline.errors import PipelineError
 from omni_pipeline.route import voice_stages
 from omni_runtime.command import join_address
@@ -42,6 +44,14 @@ async def serve_http(
     siblings: Siblings, host: str, port: int, auth: Auth, call_settings: CallSettings | None = None
 ) -> AsyncIterator[int]:
     """Serves HTTP, and yields the port that it listens on. Port 0 picks a free one."""
+    async with keeping_tenants(siblings, auth), _listen(siblings, host, port, auth, call_settings) as port:
+        yield port
+
+
+@asynccontextmanager
+async def _listen(
+    siblings: Siblings, host: str, port: int, auth: Auth, call_settings: CallSettings | None
+) -> AsyncIterator[int]:
     loop, is_shared = asyncio.get_running_loop(), siblings.count > 1
     share_store(siblings)
     siblings.handlers["store_health"] = lambda: msgspec.to_builtins(siblings.head.store.health)
@@ -105,7 +115,8 @@ class _Responder:
         exchange = Exchange(self._job_builder, self._siblings, self._auth, self.calls, http)
         try:
             try:
-                self._auth.check(http)
+                if (tenant := self._auth.check(http, self._head.tenants)) is not DEFAULT:
+                    exchange.set_tenant(tenant)
                 handler = self._router.known.get((http.method, http.path)) or await self._router.find(http)
                 if "Expect" in http.headers:
                     _send_continue(http)
@@ -124,6 +135,8 @@ class _Responder:
                 self._head.recorder.counters.count_http_error(response.status)
             if not response.prepared:
                 response.headers["x-request-id"] = exchange.request_id
+                if exchange.tenant is not DEFAULT:
+                    exchange.add_limit_headers(response)
                 if self._head.is_draining:
                     response.force_close()  # So that the client's next request finds another head.
             return response

@@ -38,6 +38,7 @@ class Stream:
         headers = {"Content-Type": content_type, "Cache-Control": "no-cache", "x-request-id": request_id}
         self.response = web.StreamResponse(headers=headers)
         self.writer = Writer(http, self.response)
+        self.before_headers: Callable[[web.StreamResponse], None] | None = None
         self._http, self._reply, self._request_id = http, reply, request_id
         self._loop = asyncio.get_running_loop()
         self._is_of_events = content_type == EVENTS
@@ -60,6 +61,8 @@ class Stream:
             first = await anext(pieces, None)
             try:
                 async with asyncio.timeout_at(self._reply.deadline + LAST_WRITE_S):
+                    if self.before_headers:
+                        self.before_headers(self.response)
                     await self.response.prepare(self._http)
                     if render:
                         self._reply.relay_with(lambda: self._relay(render))
@@ -124,6 +127,8 @@ class Stream:
 
     async def _write_comment(self) -> None:
         with suppress(ConnectionError):
+            if self.before_headers:
+                self.before_headers(self.response)
             await self.response.prepare(self._http)
             await self.response.write(COMMENT)
 

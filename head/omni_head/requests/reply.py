@@ -26,7 +26,16 @@ class Reply:
     stage.
     """
 
-    __slots__ = ("_abort_is_error", "_relay", "_ticket", "_waiter", "head", "on_drop", "timeout_s")
+    __slots__ = (
+        "_abort_is_error",
+        "_is_taken_over",
+        "_relay",
+        "_ticket",
+        "_waiter",
+        "head",
+        "on_drop",
+        "timeout_s",
+    )
 
     def __init__(self, head: Head, *, abort_is_error: bool = True) -> None:
         """With `abort_is_error=False`, an abort raises nothing, and gives the finish reason "abort"."""
@@ -36,6 +45,7 @@ class Reply:
         self.on_drop: Callable[[], None] | None = None
         """Called when the head evicts this reply to free memory, since the caller may be blocked on I/O."""
         self._abort_is_error = abort_is_error
+        self._is_taken_over = False
         self._relay: Callable[[], bool] | None = None
         self._waiter: asyncio.Future[None] | None = None
         self._ticket = head.open(self)
@@ -56,6 +66,28 @@ class Reply:
         return self._ticket.opened_at + time_limit_s(self.head.pipeline, self.timeout_s)
 
     # Before the jobs run
+
+    def for_tenant(self, name: str) -> Self:
+        """What it holds before its jobs are submitted then counts as this tenant's."""
+        self._ticket.tenant = name
+        return self
+
+    def continues(self) -> None:
+        """Its job was admitted by another head, so its tenant's limits do not refuse it."""
+        self._is_taken_over = True
+
+    def hand_over(self) -> None:
+        """This head bills nothing for it, since the head that ends its job bills all of it."""
+        self._ticket.is_billed = False
+
+    def make_free(self) -> None:
+        """For work that the caller did not ask for, which is neither limited nor billed."""
+        self._ticket.is_billed = False
+
+    async def check_limits(self, job: Job) -> None:
+        """Raises RateLimited. `submission.start` calls it on a head with tenants."""
+        if self._ticket.is_billed:
+            await self.head.check_limits(self._ticket, job, is_taken_over=self._is_taken_over)
 
     def hold(self, size: int) -> None:
         """Counts bytes of input in the head's memory budget. Raises Overloaded if they do not fit."""

@@ -26,6 +26,8 @@ async def start(
     full, this raises Overloaded, or with `wait_for_room` it waits.
     """
     reply.timeout_s = jobs[0].timeout_s
+    if reply.head.tenants.roster:
+        await reply.check_limits(jobs[0])
     if jobs[0].prompt.messages and _has_earlier_audio(jobs[0]):
         jobs = tuple([await _with_audio_transcribed(reply, job, wait_for_room) for job in jobs])
     if jobs[0].params and voices.names_a_voice(jobs[0]):

@@ -39,6 +39,7 @@ class Ticket(msgspec.Struct, eq=False):
     error: OmniError | None = None
     """The first error of any of its requests. An abort gives way to a later failure."""
     tenant: str = DEFAULT_TENANT
+    is_billed: bool = True
 
 
 class Request(msgspec.Struct, eq=False):

@@ -19,6 +19,10 @@ class Tenant(msgspec.Struct, frozen=True, gc=False):
     def may_use(self, pipeline: str) -> bool:
         return self.models is None or pipeline in self.models
 
+    def own(self, session_id: str) -> str:
+        """A session's id, made distinct from the same id of another tenant."""
+        return session_id if self.name == DEFAULT_TENANT else f"{self.name}/{session_id}"
+
 
 DEFAULT = Tenant(DEFAULT_TENANT)
 """Whoever has an `--api-key`, or every caller of a head that asks for no key."""

@@ -10,6 +10,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.utils import floatToGoString
 
+from omni_head.http.admin.tenants import tenant_metrics
 from omni_head.http.exchange import Exchange
 from omni_head.store.client import Health
 from omni_head.telemetry import measures
@@ -48,6 +49,7 @@ async def metrics(exchange: Exchange) -> web.Response:
     reports = await asyncio.gather(*map(exchange.siblings.gather, ("metrics", "store_health")))
     readings, stores = msgspec.convert(reports, tuple[dict[int, Reading], dict[int, Health]])
     text = generate_latest(_Heads(exchange.siblings.count, readings, stores))
+    text += await tenant_metrics(exchange)
     return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
 

@@ -57,23 +57,24 @@ async def open_call(exchange: Exchange, *, session: Json | None = None, pcm_only
 
     Its settings come from the client secret, then from the URL, and then from `session`.
     """
-    granted, query = await exchange.auth.check_call(exchange.http), exchange.http.query
+    granted, query = await exchange.check_call(), exchange.http.query
     if "call_id" in query:
         raise InvalidRequest("call_id: a second connection to a call is not supported", param="call_id")
     if query.get("intent", "transcription") != "transcription":
         raise InvalidRequest('intent: the only intent is "transcription"', param="intent")
     # With an intent, clients name one of OpenAI's transcription models, and any name will do for that.
     from_url = {"type": "transcription"} if "intent" in query else {"model": query.get("model")}
-    return await exchange.calls.open([granted, from_url, session or {}], pcm_only=pcm_only)
+    return await exchange.calls.open([granted, from_url, session or {}], exchange.tenant, pcm_only=pcm_only)
 
 
 async def create_client_secret(exchange: Exchange) -> web.StreamResponse:
-    api_key = exchange.auth.check_secret_request(exchange.http)
+    key, label = exchange.auth.check_secret_request(exchange.http)
     body = await exchange.read_json(_read_secret_body)
     asked = body.session or {}
     session = await exchange.calls.session([asked])
     expires_at = int(time.time()) + (body.expires_after or _Expiry()).seconds
-    secret = await asyncio.to_thread(client_secrets.seal, client_secrets.Grant(1, expires_at, asked), api_key)
+    grant = client_secrets.Grant(1, expires_at, asked)
+    secret = await asyncio.to_thread(client_secrets.seal, grant, key, label)
     shown = session.shown(new_id("sess"), expires_at)
     response = JsonResponse({"value": secret, "expires_at": expires_at, "session": shown})
     response.headers["Cache-Control"] = "no-store"

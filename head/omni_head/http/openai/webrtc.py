@@ -31,13 +31,13 @@ async def create(exchange: Exchange) -> web.Response:
     except Exception as error:  # Answered here, so that a page of another origin can read the error too.
         response = error_response(error, exchange.request_id)
         exchange.head.recorder.counters.count_http_error(response.status)
-    if exchange.auth.api_keys:
+    if exchange.auth.needs_key:
         response.headers.update(_CORS)
     return response
 
 
 async def preflight(exchange: Exchange) -> web.Response:
-    if not exchange.auth.api_keys:
+    if not exchange.auth.needs_key:
         raise Forbidden("without --api-key, a page of another origin cannot open a call")
     allowed = {
         "Access-Control-Allow-Methods": "POST",
@@ -48,13 +48,13 @@ async def preflight(exchange: Exchange) -> web.Response:
 
 
 async def hang_up(exchange: Exchange, call_id: str) -> web.Response:
-    if not any((await exchange.siblings.gather("hang_up", call_id)).values()):
+    if not any((await exchange.siblings.gather("hang_up", call_id, exchange.tenant.name)).values()):
         raise NotFound(f'there is no call "{brief(call_id)}" on this head', param="call_id")
     return web.Response()
 
 
 async def _create(exchange: Exchange) -> web.Response:
-    await exchange.auth.check_call(exchange.http)
+    await exchange.check_call()
     await asyncio.to_thread(_import_aiortc)
     from omni_head.calls.webrtc.channel import WebRtcChannel
 

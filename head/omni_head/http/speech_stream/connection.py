@@ -24,18 +24,18 @@ _PARSED_IN_PLACE_BYTES = 64 << 10
 
 
 async def connect(exchange: Exchange) -> web.StreamResponse:
-    await exchange.auth.check_call(exchange.http)
+    await exchange.check_call()
     exchange.job_builder.speech_route()  # A pipeline that cannot read text aloud refuses the handshake.
     channel = WebSocketChannel(exchange.http)
     if not channel.socket.can_prepare(exchange.http):
         raise InvalidRequest("/v1/audio/speech/stream is a WebSocket; connect to it with ws:// or wss://")
-    exchange.head.admit_call()
+    exchange.head.admit_call(exchange.tenant.name)
     try:
         channel.socket.headers["x-request-id"] = exchange.request_id
         await channel.socket.prepare(exchange.http)
         await _Connection(exchange, channel).run()
     finally:
-        exchange.head.release_call()
+        exchange.head.release_call(exchange.tenant.name)
     return channel.socket
 
 
@@ -92,7 +92,7 @@ class _Connection:
     async def _parse(self, data: bytes) -> messages.Message:
         if len(data) <= _PARSED_IN_PLACE_BYTES:
             return messages.parse(data)
-        with Reply(self._head) as reply:
+        with Reply(self._head).for_tenant(self._exchange.tenant.name) as reply:
             reply.hold(len(data))
             return await decode(reply, lambda _: messages.parse(data))
 
@@ -123,7 +123,7 @@ class _Connection:
             raise config.error
         if self._settings_memory:
             self._settings_memory.close()
-        self._settings_memory = memory = Reply(self._head)
+        self._settings_memory = memory = Reply(self._head).for_tenant(exchange.tenant.name)
         memory.on_drop = self._on_out_of_memory
         config.model = config.model or self._head.pipeline.name
         exchange.job_builder.check_model(config.model)
