@@ -21,7 +21,7 @@ class RateLimited(Overloaded):
     code = "rate_limit_exceeded"
 
     def __init__(self, tenant: Tenant, limit: str, retry_after_s: float) -> None:
-        self.retry_after_s = max(math.ceil(retry_after_s), 1)
+        self.retry_after_s = max(math.ceil(round(retry_after_s, 6)), 1)
         problem = f'tenant "{tenant.name}" has reached its limit of {getattr(tenant, limit)}'
         super().__init__(f"{problem}; try again in {self.retry_after_s} s", limit=limit)
 
