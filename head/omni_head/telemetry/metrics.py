@@ -113,7 +113,7 @@ def measure(run: Run, now: float) -> StageMetrics:
         audio_out_s,
         run_s / audio_s if audio_s and run_s is not None else None,
         pixels,
-        _step_seconds(run, started_at) if run.log.progress else None,
+        _step_seconds(run, started_at) if times.first_step else None,
         times.handoffs,
     )
 

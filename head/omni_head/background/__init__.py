@@ -1,0 +1,1 @@
+"""Jobs that go on when their client leaves, and that another head continues when theirs is lost."""

@@ -1,0 +1,99 @@
+"""What any head may do with a stored job, whichever head runs it."""
+
+from collections.abc import AsyncIterator, Callable
+
+from msgspec.msgpack import encode
+
+from omni_head.background.formats import (
+    DESCRIPTION,
+    FORMAT,
+    REQUEST,
+    Summary,
+    encode_checkpoints,
+    summary_of,
+)
+from omni_head.background.host import Place
+from omni_head.background.owned_job import LEASE_S, MAX_JOB_BYTES, closing_write
+from omni_head.background.values import StoredJob
+from omni_head.store.records import Append, Bounds, Lease, Record, Store, Write, Written
+from omni_pipeline.errors import Aborted, InvalidRequest, NotFound, Overloaded, Unavailable, brief
+
+JOBS = "jobs"
+BOUNDS = Bounds(records=100_000, bytes=1 << 30)
+"""For each tenant and kind."""
+_CANCEL_TRIES = 4
+
+
+def collection_of(kind: str, tenant: str) -> str:
+    return f"{JOBS}/{kind}/{tenant}"
+
+
+def tenant_of(collection: str) -> str:
+    return collection.split("/", 2)[2]
+
+
+def not_found(place: Place) -> NotFound:
+    return NotFound(f'there is no {place[0].split("/")[1]} "{brief(place[1])}"')
+
+
+class Archive:
+    """Every method raises Unavailable if the store does not answer, and NotFound if the job is not there."""
+
+    def __init__(self, store: Store, unix_time: Callable[[], float]) -> None:
+        self._store, self._unix_time = store, unix_time
+
+    async def create(self, place: Place, summary: Summary, description: bytes, request: bytes) -> Lease:
+        if len(description) + len(request) > MAX_JOB_BYTES:
+            raise InvalidRequest(f"a background job may store {MAX_JOB_BYTES >> 20} MiB, and its input takes more")
+        record = Record(FORMAT, encode(summary), encode_checkpoints({}))
+        ttl_s = summary.deadline - summary.created_at + summary.keep_s
+        if lease := await self._store.put(*place, record, BOUNDS, ttl_s, LEASE_S):
+            appends = [Append(DESCRIPTION, 0, [description]), Append(REQUEST, 0, [request])]
+            [written] = await self._store.write([Write(lease, LEASE_S, appends)])
+            if written is Written.OK:
+                return lease
+            await self._store.delete(*place)
+            if written is Written.LOST:
+                raise Unavailable("the store took too long to keep this job")
+        raise Overloaded("the store has no room for another job; delete some that have ended")
+
+    async def summary(self, place: Place) -> Summary:
+        if (record := await self._store.get(*place, False)) is None:
+            raise not_found(place)
+        return summary_of(record)
+
+    async def jobs(self, collection: str) -> list[StoredJob]:
+        """The newest first."""
+        records = await self._store.summaries(collection)
+        jobs = [summary_of(record).as_job(key) for key, record in records.items() if record.version == FORMAT]
+        return sorted(jobs, key=lambda job: job.created_at, reverse=True)
+
+    async def only_entry(self, place: Place, log: str) -> bytes:
+        """A job without it was never acknowledged, so it counts as not there."""
+        if (page := await self._store.read(*place, log, 0)) is None or not page.entries:
+            raise not_found(place)
+        return page.entries[0]
+
+    async def pages(self, place: Place, log: str) -> AsyncIterator[list[bytes]]:
+        """What the log has now."""
+        position, length = 0, 1
+        while position < length:
+            if (page := await self._store.read(*place, log, position)) is None:
+                raise not_found(place)
+            position, length = position + len(page.entries), page.length
+            yield page.entries
+
+    async def cancel(self, place: Place) -> Summary:
+        """Takes the job's lease, which stops its head at its next write, and ends it."""
+        for _ in range(_CANCEL_TRIES):
+            if (summary := await self.summary(place)).end:
+                return summary
+            if lease := await self._store.claim(*place, LEASE_S, True):
+                summary = summary.ended(Aborted("the job was cancelled"), self._unix_time())
+                if await self._store.write([closing_write(lease, summary)]) == [Written.OK]:
+                    return summary
+        raise Unavailable("the job keeps moving between heads; cancel it again")
+
+    async def delete(self, place: Place) -> None:
+        if not await self._store.delete(*place):
+            raise not_found(place)

@@ -1,0 +1,133 @@
+"""Gives background jobs a real head and its event loop."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from omni_head.background.host import Place, Version, Work
+from omni_head.head import Head
+from omni_head.requests import submission
+from omni_head.requests.reply import Reply
+from omni_head.scheduling.job import Ending, Job
+from omni_head.scheduling.saved import Saved
+from omni_pipeline import OmniError
+from omni_pipeline.config.spec import Pipeline
+
+log = logging.getLogger(__name__)
+
+
+class JobReply(Reply):
+    """A reply that no task waits on. `on_news` is called instead."""
+
+    def __init__(self, head: Head, on_news: Callable[[], None]) -> None:
+        super().__init__(head)
+        self.job: Job
+        """As it was submitted: with earlier audio transcribed, and an uploaded voice's recording in it."""
+        self._on_news = on_news
+
+    def submit(self, jobs: Sequence[Job], *, as_companions: bool = False) -> None:
+        self.job = jobs[0]
+        super().submit(jobs, as_companions=as_companions)
+
+    def wake(self) -> None:
+        super().wake()
+        self._on_news()
+
+
+class ReplyWork:
+    def __init__(self, reply: Reply) -> None:
+        self._reply = reply
+
+    def save(self) -> Saved | None:
+        return self._reply.save() if self._reply.has_jobs else None
+
+    @property
+    def outcome(self) -> Ending | OmniError | None:
+        try:
+            return self._reply.endings()[0] if self._reply.check_ended() else None
+        except OmniError as error:
+            return error.with_traceback(None)
+
+    def close(self, *, goes_on: bool) -> None:
+        self._reply.close()
+
+
+@dataclass(frozen=True)
+class _OnlyVersion:
+    pipeline: Pipeline
+    id: str = ""
+
+
+class LoopHost:
+    def __init__(self, head: Head, on_news: Callable[[Place], None]) -> None:
+        self.store = head.store
+        self._head, self._on_news, self._loop = head, on_news, asyncio.get_running_loop()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._waiters: dict[Place, set[asyncio.Future[None]]] = {}
+        self._is_closed = False
+
+    def now(self) -> float:
+        return self._loop.time()
+
+    def unix_time(self) -> float:
+        return time.time()
+
+    def later(self, delay_s: float, action: Callable[[], None]) -> None:
+        self._loop.call_later(delay_s, lambda: self._is_closed or action())
+
+    def spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := self._loop.create_task(coroutine))
+        task.add_done_callback(self._on_done)
+
+    async def sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
+    def note_change(self, place: Place) -> None:
+        for waiter in self._waiters.get(place, ()):
+            _wake(waiter)
+
+    async def wait_for_change(self, place: Place, timeout_s: float) -> None:
+        waiter, waiters = self._loop.create_future(), self._waiters.setdefault(place, set())
+        waiters.add(waiter)
+        timer = self._loop.call_later(timeout_s, _wake, waiter)
+        try:
+            await waiter
+        finally:
+            timer.cancel()
+            waiters.remove(waiter)
+            if not waiters:
+                del self._waiters[place]
+
+    def version(self, pipeline: str, version_id: str) -> Version | None:
+        return _OnlyVersion(self._head.pipeline) if pipeline == self._head.pipeline.name else None
+
+    async def admit(self, place: Place, version: Version, job: Job) -> Work:
+        return (await self.submit(place, job))[2]
+
+    async def submit(self, place: Place, job: Job) -> tuple[Job, Version, Work]:
+        reply = JobReply(self._head, lambda: self._on_news(place))
+        try:
+            await submission.start(reply, job)
+        except BaseException:
+            reply.close()
+            raise
+        return reply.job, _OnlyVersion(self._head.pipeline), ReplyWork(reply)
+
+    async def close(self) -> None:
+        self._is_closed = True
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _on_done(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log.error("a task of the background jobs failed", exc_info=error)
+
+
+def _wake(waiter: asyncio.Future[None]) -> None:
+    if not waiter.done():
+        waiter.set_result(None)

@@ -1,0 +1,86 @@
+"""Reads a job's batches in order: to continue the job, or to render its events."""
+
+from msgspec.structs import replace
+
+from omni_head.background.formats import Batch, End, Summary
+from omni_head.background.values import Event, Renderer
+from omni_head.scheduling.job import Delivery
+from omni_head.scheduling.saved import SavedRun
+from omni_pipeline import Chunk
+from omni_pipeline.config.spec import StageSpec
+from omni_pipeline.route import Step
+
+
+class History:
+    """Adds batches up to each stage's whole output."""
+
+    def __init__(self) -> None:
+        self._latest: dict[str, SavedRun] = {}
+        self._chunks: dict[str, list[Chunk]] = {}
+
+    def add(self, run: SavedRun) -> None:
+        self._latest[run.stage] = run
+        self._chunks.setdefault(run.stage, [])[run.start :] = run.chunks
+
+    def run(self, stage: str) -> SavedRun:
+        if stage not in self._latest:
+            return SavedRun(stage)
+        return replace(self._latest[stage], start=0, chunks=self._chunks[stage])
+
+
+class Rendering:
+    """Gives one reader the events after number `after`. They depend on nothing but what is stored."""
+
+    def __init__(self, renderer: Renderer, summary: Summary, after: int) -> None:
+        self._renderer, self._after, self._count = renderer, after, 0
+        self._steps = {
+            step.stage: Step(StageSpec(name=step.stage, engine=""), step.inputs, step.output)
+            for step in summary.route
+        }
+        # Until a job that does not stream has ended, its stages may still throw their output away.
+        self._held = None if summary.is_streamed else History()
+        self._steps_done: dict[str, int] = {}
+        self._finished: set[str] = set()
+
+    def begin(self) -> list[Event]:
+        return self._number(self._renderer.begin())
+
+    def add(self, batch: Batch) -> list[Event]:
+        if self._held is None:
+            return self._render(batch)
+        for run in batch:
+            if self._steps[run.stage].output:
+                self._held.add(run)
+        return []
+
+    def end(self, end: End) -> tuple[list[Event], bytes]:
+        """The last events, and the final record."""
+        events = []
+        if self._held is not None and end.failure is None:
+            events = self._render([self._held.run(stage) for stage in self._steps])
+        result = self._renderer.end(end.outcome, end.at)
+        return events + self._number(result.events), result.body
+
+    def _render(self, batch: Batch) -> list[Event]:
+        deliveries = [delivery for run in batch if (delivery := self._delivery(run))]
+        return self._number(self._renderer.render(deliveries)) if deliveries else []
+
+    def _delivery(self, run: SavedRun) -> Delivery | None:
+        step, progress, chunks, reason = self._steps[run.stage], run.progress, [], None
+        has_progressed = False
+        if progress and progress.done > self._steps_done.get(run.stage, 0):
+            self._steps_done[run.stage], has_progressed = progress.done, True
+        if step.output:
+            chunks = run.chunks
+            if step.output != "latent":  # Its items are for later stages.
+                chunks = [replace(chunk, items=()) if chunk.items else chunk for chunk in chunks]
+            if run.finish_reason and run.stage not in self._finished:
+                self._finished.add(run.stage)
+                reason = run.finish_reason
+        if chunks or has_progressed or reason:
+            return Delivery(0, step, chunks, progress, has_progressed, reason)
+        return None
+
+    def _number(self, events: list[bytes]) -> list[Event]:
+        first, self._count = self._count, self._count + len(events)
+        return [Event(number, data) for number, data in enumerate(events, first) if number > self._after]

@@ -1,0 +1,61 @@
+"""All that background jobs need of their process. A head has one on its event loop; the simulation has its own."""
+
+from collections.abc import Callable, Coroutine
+from typing import Any, Protocol
+
+from omni_head.scheduling.job import Ending, Job
+from omni_head.scheduling.saved import Saved
+from omni_head.store.records import Store
+from omni_pipeline import OmniError
+from omni_pipeline.config.spec import Pipeline
+
+Place = tuple[str, str]
+"""A job's collection and key in the store."""
+
+
+class Version(Protocol):
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def pipeline(self) -> Pipeline: ...
+
+
+class Work(Protocol):
+    """A job's request in the scheduler."""
+
+    def save(self) -> Saved | None:
+        """None if the head has dropped the request, and so has only its outcome."""
+
+    @property
+    def outcome(self) -> Ending | OmniError | None:
+        """None while it runs."""
+
+    def close(self, *, goes_on: bool) -> None:
+        """Stops the request. With `goes_on`, another head is to continue it, and will count its usage."""
+
+
+class Host(Protocol):
+    store: Store
+
+    def now(self) -> float: ...
+
+    def unix_time(self) -> float: ...
+
+    def later(self, delay_s: float, action: Callable[[], None]) -> None: ...
+
+    def spawn(self, coroutine: Coroutine[Any, Any, None]) -> None: ...
+
+    async def sleep(self, seconds: float) -> None: ...
+
+    def note_change(self, place: Place) -> None:
+        """This head has stored more of the job, or no longer runs it."""
+
+    async def wait_for_change(self, place: Place, timeout_s: float) -> None:
+        """Returns at the next `note_change`, or after the timeout."""
+
+    def version(self, pipeline: str, version_id: str) -> Version | None:
+        """That version if this head has it, or else the one that serves the pipeline now, if any does."""
+
+    async def admit(self, place: Place, version: Version, job: Job) -> Work:
+        """Submits a job that another head began. Raises the reason if it is refused."""
