@@ -44,7 +44,9 @@ class Archive:
 
     async def create(self, place: Place, summary: Summary, description: bytes, request: bytes) -> Lease:
         if len(description) + len(request) > MAX_JOB_BYTES:
-            raise InvalidRequest(f"a background job may store {MAX_JOB_BYTES >> 20} MiB, and its input takes more")
+            raise InvalidRequest(
+                f"a background job may store {MAX_JOB_BYTES >> 20} MiB, and its input takes more"
+            )
         record = Record(FORMAT, encode(summary), encode_checkpoints({}))
         ttl_s = summary.deadline - summary.created_at + summary.keep_s
         if lease := await self._store.put(*place, record, BOUNDS, ttl_s, LEASE_S):

@@ -76,7 +76,7 @@ class LoopHost:
         return time.time()
 
     def later(self, delay_s: float, action: Callable[[], None]) -> None:
-        self._loop.call_later(delay_s, lambda: self._is_closed or action())
+        self._loop.call_later(delay_s, lambda: None if self._is_closed else action())
 
     def spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := self._loop.create_task(coroutine))

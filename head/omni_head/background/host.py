@@ -1,4 +1,4 @@
-"""All that background jobs need of their process. A head has one on its event loop; the simulation has its own."""
+"""All that background jobs need of their process. The simulation has a host of its own."""
 
 from collections.abc import Callable, Coroutine
 from typing import Any, Protocol
@@ -36,7 +36,8 @@ class Work(Protocol):
 
 
 class Host(Protocol):
-    store: Store
+    @property
+    def store(self) -> Store: ...
 
     def now(self) -> float: ...
 

@@ -23,9 +23,11 @@ _LAST_WRITES_S = 2.5
 class BackgroundJobs:
     """Each method raises Unavailable if the store does not answer, and NotFound for an unknown job."""
 
-    def __init__(self, head: Head, kinds: Mapping[str, Kind], *, takes_over: bool, hands_over: bool) -> None:
-        """`hands_over` says that the store outlives this head's drain, so others can finish its jobs."""
-        self._head, self._kinds, self._hands_over = head, kinds, hands_over
+    def __init__(self, head: Head, kinds: Mapping[str, Kind], *, is_first: bool = True) -> None:
+        """Heads that share a port and a memory store drain together. Only the first takes jobs over."""
+        self._head, self._kinds = head, kinds
+        self._hands_over = head.store.backend.name != "memory"
+        takes_over = self._hands_over or (head.store.is_shared and is_first)
         self._host = LoopHost(head, lambda place: self._runner.note_news(place))
         self._runner: Runner = Runner(self._host, takes_over=takes_over)
         self._readers = 0
@@ -72,7 +74,9 @@ class BackgroundJobs:
             pass
         return reader.result
 
-    async def follow(self, kind: str, tenant: str, job_id: str, after: int = -1) -> AsyncIterator[list[Event]]:
+    async def follow(
+        self, kind: str, tenant: str, job_id: str, after: int = -1
+    ) -> AsyncIterator[list[Event]]:
         """The events after that number, as they are stored, up to the last. Close it if you stop early."""
         self._readers += 1
         try:

@@ -133,7 +133,9 @@ class OwnedJob:
         batch = self._changes(saved.runs) if saved else []
         entry = encode(batch)
         if self._size + len(entry) > MAX_JOB_BYTES:
-            problem = f"this job's input and output take over {MAX_JOB_BYTES >> 20} MiB, the most that is stored"
+            problem = (
+                f"this job's input and output take over {MAX_JOB_BYTES >> 20} MiB, the most that is stored"
+            )
             return self._failure(Overloaded(problem, can_retry=False), unix_time)
         summary = self._next_summary(batch, now) if saved else self.summary
         body = self._new_checkpoints(saved.checkpoints) if saved else None
@@ -158,7 +160,9 @@ class OwnedJob:
         return closing_write(self.lease, self.summary)
 
     def _changes(self, runs: list[SavedRun]) -> Batch:
-        batch = [run for run in runs if run.chunks or run != (self._runs.get(run.stage) or SavedRun(run.stage))]
+        batch = [
+            run for run in runs if run.chunks or run != (self._runs.get(run.stage) or SavedRun(run.stage))
+        ]
         for run in batch:
             self._runs[run.stage] = _after(run)
         return batch

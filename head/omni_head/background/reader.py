@@ -32,7 +32,9 @@ class Reader:
         """Raises NotFound if the job is deleted, and Unavailable if it cannot be followed on this head."""
         archive, place = self._runner.archive, self._place
         summary = await archive.summary(place)
-        rendering = Rendering(self._kind(place[1], await archive.only_entry(place, DESCRIPTION)), summary, after)
+        rendering = Rendering(
+            self._kind(place[1], await archive.only_entry(place, DESCRIPTION)), summary, after
+        )
         events, is_closed = rendering.begin(), False
         while not is_closed:
             if events:

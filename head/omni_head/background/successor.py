@@ -185,7 +185,10 @@ def _check_can_start_again(
     summary: Summary, request: StoredRequest, runs: list[SavedRun], version: Version
 ) -> None:
     """Raises StageFailed unless the job may start from nothing on another version of its pipeline."""
-    was_sent = any(step.output and (run.chunks or run.finish_reason) for step, run in zip(summary.route, runs, strict=True))
+    was_sent = any(
+        step.output and (run.chunks or run.finish_reason)
+        for step, run in zip(summary.route, runs, strict=True)
+    )
     if summary.is_streamed and was_sent:
         why = "part of its output has been sent"
     elif graph_of(version.pipeline) != request.graph:
@@ -193,6 +196,6 @@ def _check_can_start_again(
     else:
         return
     raise StageFailed(
-        f'this job lost its head, and version {summary.version} of pipeline "{summary.pipeline}", on which it '
-        f"began, is gone; it cannot start again, because {why}"
+        f'this job lost its head, and version {summary.version} of pipeline "{summary.pipeline}", on which '
+        f"it began, is gone; it cannot start again, because {why}"
     )

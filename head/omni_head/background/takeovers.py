@@ -88,7 +88,9 @@ def after_claim(summary: Summary) -> Summary:
 
 def reason_to_end(summary: Summary, unix_time: float) -> OmniError | None:
     if summary.strikes >= MAX_STRIKES or summary.losses >= MAX_LOSSES:
-        return StageFailed(f"{summary.losses} heads were lost while they ran this job, so it may be crashing them")
+        return StageFailed(
+            f"{summary.losses} heads were lost while they ran this job, so it may be crashing them"
+        )
     if unix_time >= summary.deadline:
         limit_s = summary.deadline - summary.created_at
         return TimedOut(f"the job passed its deadline of {limit_s:g} s while it waited for a head")

@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeVar
 
 from aiohttp import web
 
+from omni_head.background.jobs import BackgroundJobs
 from omni_head.calls.registry import Calls
 from omni_head.http.auth import Auth
 from omni_head.http.forms import parse_form
@@ -45,6 +46,7 @@ class Exchange:
         "_is_large",
         "_writer",
         "auth",
+        "background",
         "calls",
         "head",
         "http",
@@ -58,9 +60,15 @@ class Exchange:
     )
 
     def __init__(
-        self, job_builder: JobBuilder, siblings: Siblings, auth: Auth, calls: Calls, http: web.BaseRequest
+        self,
+        job_builder: JobBuilder,
+        siblings: Siblings,
+        auth: Auth,
+        calls: Calls,
+        background: BackgroundJobs,
+        http: web.BaseRequest,
     ) -> None:
-        self.auth, self.calls = auth, calls
+        self.auth, self.calls, self.background = auth, calls, background
         self.job_builder, self.siblings, self.head, self.http = job_builder, siblings, job_builder.head, http
         self.unique_id = random.getrandbits(96).to_bytes(12).hex()
         self.request_id = _label(given) if (given := http.headers.get("x-request-id")) else self.unique_id

@@ -11,6 +11,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
+from omni_head.background.jobs import BackgroundJobs
 from omni_head.calls.registry import Calls
 from omni_head.calls.settings import CallSettings
 from omni_head.http import codecs
@@ -19,6 +20,7 @@ from omni_head.http.client_secrets import MAX_SECRET_CHARS
 from omni_head.http.connections import FIRST_REQUEST_S, GuardedServer
 from omni_head.http.errors import error_response
 from omni_head.http.exchange import Exchange
+from omni_head.http.job_kinds import KINDS
 from omni_head.http.json_response import JsonResponse
 from omni_head.http.request_body import SMALL_BYTES
 from omni_head.http.routes import Router
@@ -84,6 +86,7 @@ async def _listen(
         siblings.head.fail_requests()
         listener.close()
         await responder.calls.close()
+        await responder.background.close()
         await asyncio.sleep(0)  # Handlers that were just woken write their errors.
         server.pre_shutdown()
         await server.shutdown(_LAST_WRITES_S)
@@ -96,6 +99,7 @@ class _Responder:
         self._job_builder = JobBuilder(self._head)
         self.calls = Calls(self._job_builder, call_settings)
         siblings.handlers["hang_up"] = self.calls.hang_up
+        self.background = BackgroundJobs(self._head, KINDS, is_first=siblings.index == 0)
         self._router = Router()
         # aiohttp's low-level server, since an Application adds a large share to the cost of a small request.
         self.server = GuardedServer(
@@ -112,7 +116,7 @@ class _Responder:
 
     async def _respond(self, http: web.Request) -> web.StreamResponse:
         self.server.request_began(connection := http.protocol)
-        exchange = Exchange(self._job_builder, self._siblings, self._auth, self.calls, http)
+        exchange = Exchange(self._job_builder, self._siblings, self._auth, self.calls, self.background, http)
         try:
             try:
                 if (tenant := self._auth.check(http, self._head.tenants)) is not DEFAULT:
