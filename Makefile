@@ -27,8 +27,8 @@ test: install
 	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 KERNEL_TESTS = $(wildcard tests/omni/test_*kernels.py tests/toolkit/test_*kernels.py)
-test-models: .venv-triton/installed .venv-qwen-tts/installed
-	$(BIN)/pytest tests/diffusion tests/omni tests/toolkit tests/qwen3_tts tests/qwen3_omni \
+test-models: .venv-triton/installed .venv-qwen-tts/installed .venv-kokoro/installed
+	$(BIN)/pytest tests/diffusion tests/kokoro tests/omni tests/toolkit tests/qwen3_tts tests/qwen3_omni \
 		$(addprefix --ignore ,$(KERNEL_TESTS))
 	PYTHONPATH=.venv-triton TRITON_INTERPRET=1 $(BIN)/pytest $(KERNEL_TESTS)
 
@@ -44,6 +44,12 @@ test-models: .venv-triton/installed .venv-qwen-tts/installed
 	$(BIN)/uv pip install --quiet --python .venv-qwen-tts --no-deps --requirements $<
 	echo "import site; site.addsitedir('$$(echo $(abspath .venv)/lib/*/site-packages)')" \
 		> "$$(echo .venv-qwen-tts/lib/*/site-packages)/shared.pth"
+	@touch $@
+
+# Needs npm. A mirror of the hub may lack Kokoro's voice files, so the tests take them from its author's package.
+.venv-kokoro/installed:
+	mkdir -p .venv-kokoro
+	cd .venv-kokoro && tar -xzf "$$(npm pack --silent kokoro-js@1.2.1)" --strip-components 1 package/voices
 	@touch $@
 
 # Needs chromium on the PATH.

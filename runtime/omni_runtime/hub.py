@@ -38,6 +38,19 @@ def fetch(model: str, name: str, revision: str | None = None) -> Path | None:
     return path if path.is_file() else None
 
 
+def fetch_all(model: str, pattern: str, revision: str | None = None) -> list[Path]:
+    """The files of a model that match a pattern such as "voices/*.bin", in the order of their names."""
+    if Path(model).is_dir():
+        folder = model
+    elif uses_modelscope():
+        folder = _from_modelscope(model, revision, [pattern])
+    else:
+        from huggingface_hub import snapshot_download
+
+        folder = snapshot_download(model, revision=revision, allow_patterns=pattern)
+    return sorted(Path(folder).glob(pattern))
+
+
 def _from_modelscope(model: str, revision: str | None, only: list[str] | None) -> str:
     try:
         from modelscope import snapshot_download

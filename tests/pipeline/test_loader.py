@@ -176,7 +176,12 @@ def test_a_model_folder_is_a_pipeline_of_one_stage(tmp_path, model_type, engine)
 
 
 @pytest.mark.parametrize(
-    ("model", "engine"), [("openai/whisper-tiny", "whisper"), ("en_US-ljspeech-medium", "piper")]
+    ("model", "engine"),
+    [
+        ("openai/whisper-tiny", "whisper"),
+        ("en_US-ljspeech-medium", "piper"),
+        ("onnx-community/Kokoro-82M-v1.0-ONNX", "kokoro"),
+    ],
 )
 def test_a_model_id_is_a_pipeline_of_one_stage(model, engine):
     pipeline = load_pipeline(model)

@@ -82,6 +82,7 @@ BUILTIN_ENGINES = {
         ("onnxruntime", "silero_vad", "torch", "transformers"),
     ),
     "piper": BuiltinEngine({"speech": Task("piper:Piper", _SPEAKS)}, ("piper",)),
+    "kokoro": BuiltinEngine({"speech": Task("kokoro:Kokoro", _SPEAKS)}, ("piper",)),
     "synthetic": BuiltinEngine({"generate": Task("synthetic:Synthetic", {"max_concurrency": 4096})}),
 }
 

@@ -86,6 +86,8 @@ def _stage_for(model: str, fetch: FetchModelFile, engine: object) -> dict[str, A
             return plugin
         case {"model_type": "whisper"}:
             return {"engine": "whisper"}
+        case {"model_type": "style_text_to_speech_2"}:
+            return {"engine": "kokoro"}
         case {"is_encoder_decoder": True}:
             raise PipelineError(
                 f"{model}: no built-in engine runs an encoder-decoder model, other than Whisper"

@@ -1,13 +1,15 @@
 """The `piper` engine with a real voice."""
 
 import asyncio
+import json
+from pathlib import Path
 from unittest.mock import MagicMock, Mock
 
 import pytest
 
-from omni_pipeline import Chunk, InvalidRequest, Prompt, SamplingParams
+from omni_pipeline import Chunk, InvalidRequest, PipelineError, Prompt, SamplingParams
 from omni_replica import Request
-from omni_replica.engines.piper import Piper
+from omni_replica.engines.piper import Piper, _find_voice
 from omni_replica.stage.request import RunningRequest
 from omni_wire.messages import CALLER
 from tests.cluster import until
@@ -19,8 +21,8 @@ def piper():
     return Piper("en_US-ljspeech-medium", noise_scale=0, noise_w_scale=0)
 
 
-def speak(piper, text):
-    return Chunk.join(list(piper.run(Request(Prompt(text=text)))))
+def speak(piper, text, **params):
+    return Chunk.join(list(piper.run(Request(Prompt(text=text), SamplingParams(**params)))))
 
 
 def test_audio_says_the_spoken_form_and_the_transcript_stays_as_written(piper):
@@ -90,3 +92,18 @@ async def test_a_short_answer_is_spoken_when_it_ends(piper):
     attempt = Driver(piper).start(inputs=("think",))
     attempt.feed("think", "Yes. ", last=True)
     assert await attempt.output() == await asyncio.to_thread(speak, piper, "Yes. ")
+
+
+def test_a_stage_holds_several_voices(piper, tmp_path):
+    """The second is the first at half the pace, so that no other model is downloaded."""
+    original = _find_voice("en_US-ljspeech-medium", None)
+    config = json.loads(Path(f"{original}.json").read_bytes())
+    config["inference"]["length_scale"] = 2
+    (slow := tmp_path / "slow.onnx").symlink_to(original)
+    Path(f"{slow}.json").write_text(json.dumps(config))
+    both = Piper("en_US-ljspeech-medium", noise_scale=0, noise_w_scale=0, more_voices=(str(slow),))
+    assert both.voices == ("en_US-ljspeech-medium", "slow") and both.revision != piper.revision
+    assert speak(both, "Good day.", voice="alloy") == (usual := speak(piper, "Good day."))
+    assert speak(both, "Good day.", voice="slow").audio.seconds > 1.3 * usual.audio.seconds
+    with pytest.raises(PipelineError, match='2 voices named "slow"'):
+        Piper(str(slow), more_voices=(str(slow),))
