@@ -144,6 +144,7 @@ bench: .venv-dynamo/installed
 	$(ISOLATED) benchmarks.encryption
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.overload
+	$(BIN)/python -m benchmarks.tenants
 	$(BIN)/python -m benchmarks.isolation
 	$(BIN)/python -m benchmarks.streams
 	$(BIN)/python -m benchmarks.listeners

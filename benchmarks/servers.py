@@ -13,7 +13,7 @@ import urllib.request
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import psutil
 
@@ -32,8 +32,8 @@ def cpu_s(processes: Iterable[psutil.Process]) -> float:
 
 
 @contextmanager
-def running(module: str, *arguments: object) -> Iterator[psutil.Process]:
-    with subprocess.Popen([sys.executable, "-m", module, *map(str, arguments)]) as process:
+def running(module: str, *arguments: object, log: IO[str] | None = None) -> Iterator[psutil.Process]:
+    with subprocess.Popen([sys.executable, "-m", module, *map(str, arguments)], stderr=log) as process:
         try:
             yield psutil.Process(process.pid)
         finally:
@@ -51,13 +51,18 @@ def pipeline_file(stages: list[Any], **keys: Any) -> Iterator[Path]:
 
 @contextmanager
 def fleet(
-    source: str, port: int, replicas: int, *flags: object, tls: ssl.SSLContext | None = None
+    source: str,
+    port: int,
+    replicas: int,
+    *flags: object,
+    tls: ssl.SSLContext | None = None,
+    log: IO[str] | None = None,
 ) -> Iterator[psutil.Process]:
     """Yields the head, once that many replicas are up. `tls` is a client's, for a head that serves HTTPS."""
     url = f"{'https' if tls else 'http'}://127.0.0.1:{port}/admin/replicas"
     embedded = () if "--coordinator" in flags else ("--coordinator-port", 0)
     flags = ("--port", port, "--log-level", "warning", *embedded, *flags)
-    with running("omni_head", "serve", source, *flags) as head:
+    with running("omni_head", "serve", source, *flags, log=log) as head:
         for _ in range(3000):
             with suppress(OSError), urllib.request.urlopen(url, timeout=30, context=tls) as response:
                 if [replica["status"] for replica in json.load(response)["replicas"]] == ["up"] * replicas:

@@ -51,6 +51,7 @@ SESSIONS = [
     ),
 ]
 UPLOAD, SPEECH_STREAM = block("voices", "audio_sample"), block("voices", "ws_connect")
+TENANTS_FILE, TENANTS = block("tenants", "name: support"), block("tenants", "--tenants")
 ENTRY_POINT = block("adding-a-model", "entry-points")
 FRAGMENTS = {
     block("engines", "task: speech"): "name: a\nstages:\n",
@@ -190,6 +191,12 @@ async def test_scaling_by_hand(cluster):
     (cluster.folder / "demo.yaml").write_text(SCALED.text)
     log = await follow(cluster, SCALE._replace(text=f"omni-head serve demo.yaml\n{SCALE.text}"))
     assert "slow goes from 1 to 3.\nslow follows its demand again." in log
+
+
+async def test_tenants(cluster):
+    (cluster.folder / "tenants.yaml").write_text(TENANTS_FILE.text)
+    log = await follow(cluster, TENANTS)
+    assert "x-ratelimit-remaining-requests: 599" in log and '"completion_tokens":16' in log.splitlines()[-2]
 
 
 async def test_an_adapter_three_ways(cluster):

@@ -20,6 +20,7 @@ from tests.calls.client import calling
 from tests.calls.webrtc_client import WebRtcClient
 from tests.cluster import EVERY_MEDIUM, counting, synthetic, until
 from tests.stores import RedisServer
+from tests.voices.stages import speech_stages
 
 ENV = {"OMNI_API_KEY": "key-default"}
 TENANTS = {
@@ -222,6 +223,22 @@ async def test_an_edit_reaches_both_heads_and_a_bad_one_changes_nothing_even_for
     write(head.file, TENANTS)
     await until(lambda: statuses("other") == {200} and head.metric("tenants_file_ok") == 1)
     assert "key-" not in head.process.log + json.dumps(head.call("/admin/tenants"))
+
+
+async def test_a_voice_belongs_to_its_tenant(cluster):
+    file = write(cluster.folder / "tenants.yaml", TENANTS)
+    head = await cluster.head(cluster.pipeline(*speech_stages()), "--tenants", file, up=2, env=ENV)
+    form = aiohttp.FormData({"name": "mine", "consent": "yes"})
+    form.add_field("audio_sample", Audio.from_samples([0.1] * 32_000, 16_000).to_wav(), filename="a.wav")
+    key = {"Authorization": "Bearer key-other"}
+    async with aiohttp.request("POST", f"{head.url}/v1/audio/voices", data=form, headers=key) as response:
+        assert response.status == 200
+    stranger = seen_by(head, "flood")
+    assert stranger.call("/v1/audio/voices")[1]["uploaded_voices"] == []
+    assert stranger.call("/v1/audio/voices/mine", method="DELETE")[0] == 404
+    with pytest.raises(openai.BadRequestError, match="unknown voice"):
+        client(head, "flood").audio.speech.create(model="test", input="a", voice="mine")
+    assert client(head, "other").audio.speech.create(model="test", input="a", voice="mine").content
 
 
 async def test_a_bad_file_stops_a_head_from_starting(cluster):

@@ -90,6 +90,8 @@ class Generator:
             if sequence.is_closed:
                 continue
             budget -= len(sequence.tokens)
+            if self._prefixes:
+                self._prefixes.use_for(sequence.request.cache_salt)
             try:
                 batch = Batch(self._forward, sequence.tokens, self._prefixes)
                 self._choose(batch, [sequence])

@@ -14,6 +14,12 @@ class PrefixCache:
     def __init__(self) -> None:
         self._tokens: list[int] = []
         self._layers: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._salt: str | None = None
+
+    def use_for(self, salt: str | None) -> None:
+        """Forgets another tenant's prompt, since a quicker answer would show what that began with."""
+        if salt != self._salt:
+            self._tokens, self._layers, self._salt = [], {}, salt
 
     def restore(self, prompt: list[int], cache: Any) -> int:
         """Fills an empty cache for as many of the prompt's tokens as it can, and returns that count.
