@@ -219,3 +219,15 @@ def test_a_prompt_far_past_the_context_is_refused_before_most_of_it_is_counted(f
         check_prompt_length(tokenizer, "語" * 800_000, 8192)
     assert sum(len(call.args[0]) for call in tokenizer.encode.call_args_list) < 50_000
     check_prompt_length(Mock(encode=str.split), "incomprehensibilities " * 8192, 8192)
+
+
+async def test_a_cached_prompt_is_reused_only_for_the_tenant_that_sent_it(folder):
+    stage, lengths = Transformers(folder, device="cpu"), []
+    stage.model.get_input_embeddings().register_forward_hook(
+        lambda _, given, __: lengths.append(given[0].shape[1])
+    )
+    for salt in "aab":
+        request = Request(Prompt(token_ids=(5, 6, 7, 8)), SamplingParams(max_tokens=1))
+        request.cache_salt = salt
+        assert [chunk async for chunk in stage.run(request)]
+    assert lengths == [4, 1, 4]

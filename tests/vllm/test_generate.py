@@ -285,6 +285,23 @@ def test_caches_are_really_dropped(omni):
     assert cached() == 0
 
 
+async def test_tenants_share_no_cached_prompt(head, cluster):
+    (file := cluster.folder / "tenants.yaml").write_text("tenants: [{name: a, keys: [a]}]")
+    flags = "--tenants", file, "--worker-backend", "none"
+    other = await cluster.head(
+        head.pipeline, *flags, coordinator=head.coordinator, up=2, env={"OMNI_API_KEY": "b"}
+    )
+
+    def cached(key):
+        body = {"model": "test", "prompt": "sky " * 300, "max_tokens": 1}
+        answer = other.call("/v1/completions", body, headers={"Authorization": f"Bearer {key}"})[1]
+        return answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    # There are two replicas, so a tenant's prompt is new to the fleet at most twice.
+    assert [cached("a") for _ in range(8)].count(256) >= 6
+    assert cached("b") == 0
+
+
 def test_only_exposed_worker_methods_can_be_called(omni):
     assert [result.value for result in omni.collective_rpc("add", args=[2], kwargs={"right": 3})] == [
         [[0, 5]]
