@@ -5,18 +5,20 @@ from collections import Counter
 
 import click
 
+from tests.simulation.background.world import JobWorld
 from tests.simulation.world import World
 
 
 @click.command()
 @click.option("--seeds", default=1000)
 @click.option("--first", default=0, help="To look into one failure: --first SEED --seeds 1.")
-def main(seeds, first):
+@click.option("--background", is_flag=True, help="Background jobs, with faults of heads and of the store.")
+def main(seeds, first, background):
     logging.disable(logging.NOTSET if seeds == 1 else logging.CRITICAL)
     endings, failures = Counter(), 0
     for seed in range(first, first + seeds):
         try:
-            endings += World(seed).run()
+            endings += (JobWorld if background else World)(seed).run()
         except Exception as error:
             if seeds == 1:
                 raise
