@@ -1,6 +1,6 @@
 """The types that heads, replicas and users' stages share."""
 
-from omni_pipeline.chunk import Audio, Chunk, Image, Logprob, Progress, Segment, ToolCall, Video
+from omni_pipeline.chunk import Audio, Chunk, Image, Logprob, Progress, Segment, ToolCall, Video, Word
 from omni_pipeline.errors import (
     EngineDead,
     EngineDown,
@@ -32,4 +32,5 @@ __all__ = [
     "ToolCall",
     "Video",
     "VoiceSample",
+    "Word",
 ]

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
 
 SAMPLE_BYTES = 4
+MAX_INPUT_SECONDS = 1800  # The most audio that a request may hold in memory.
 OUTPUT_RATE = 24_000  # OpenAI's clients assume this rate for raw PCM.
 
 
@@ -136,6 +137,14 @@ class Segment(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, 
     temperature: float = 0
 
 
+class Word(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A word of a transcript, with its times in seconds from the start of the audio."""
+
+    start: float
+    end: float
+    text: str
+
+
 class ToolCall(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """A call of a function, or a piece of one. The pieces of a call have the same `index`."""
 
@@ -184,6 +193,7 @@ class Chunk(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc
     prompt_logprobs: tuple[Logprob, ...] = ()
     videos: tuple[Video, ...] = ()
     segments: tuple[Segment, ...] = ()
+    words: tuple[Word, ...] = ()
 
     @classmethod
     def join(cls, chunks: Sequence[Chunk]) -> Chunk:

@@ -110,6 +110,8 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     language: str | None = None
     initial_prompt: str | None = None
     timestamps: bool | None = None
+    word_timestamps: bool | None = None
+    translate: bool | None = None
 
     # Embeddings
     dimensions: Dimensions | None = None
@@ -150,6 +152,7 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("allowed_token_ids", "bad_words", "stop", "stop_token_ids", "tools"), ((),)),
     **dict.fromkeys(("logit_bias", "chat_template_kwargs", "mm_processor_kwargs", "extra"), ({},)),
     **dict.fromkeys(("ignore_eos", "include_stop_str_in_output"), (False,)),
+    **dict.fromkeys(("word_timestamps", "translate"), (False,)),
     "skip_special_tokens": (True,),
     "parallel_tool_calls": (True, False),
     "response_format": ({"type": "text"},),

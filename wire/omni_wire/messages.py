@@ -20,8 +20,11 @@ Segment.temperature. It also added Playback and Throughput, which go only to a p
 Version 3 added Welcome.voices, Attachment.video, and the parameters in PARAMS_SINCE_3. An older replica would
 skip a video or such a parameter, so it is never given a request that has one.
 
-Version 4 added Submit.cache_salt and Ping.waiting_weight."""
+Version 4 added Chunk.words, the parameters in PARAMS_SINCE_4, Submit.spooled_samples,
+Output.wants_audio_from, Output.is_held_up and Done.queued_s.
+It also added Submit.cache_salt and Ping.waiting_weight."""
 
+PARAMS_SINCE_4 = ("word_timestamps", "translate")
 PARAMS_SINCE_3 = ("voice_sample", "instructions", "task_type", "mm_processor_kwargs")
 
 OLDEST_PROTOCOL = 1
@@ -38,6 +41,12 @@ CHUNK_OVERHEAD = 128
 
 CALLER = "<caller>"
 """The name, among an attempt's inputs, of a prompt that the caller streams in pieces."""
+
+RECORDING = "<recording>"
+"""The source of a Feed that answers `Output.wants_audio_from`. Its `start` counts samples."""
+
+RECORDING_PART = 1 << 18
+"""The most samples in such a Feed."""
 
 STRIKES_FOR_TRIAL = 2
 """A request gets a strike whenever a replica is lost while running it. With this many, it is isolated."""
@@ -122,6 +131,8 @@ class Submit(_Message, frozen=True, tag=1):
     """None if no listener depends on the attempt."""
     cache_salt: str | None = None
     """Requests with different salts, which are those of different tenants, share no cached prompt."""
+    spooled_samples: int = 0
+    """The length of the prompt's audio, if the head has kept it. The attempt asks for one part at a time."""
 
 
 class Feed(_Message, frozen=True, tag=2):
@@ -218,6 +229,10 @@ class Output(Struct, array_like=True, gc=False, tag=12):
     """Payload bytes that the replica has newly pinned. It keeps them after Done, until an Abort."""
     progress: Progress | None = None
     """Its checkpoint is packed as an item."""
+    wants_audio_from: int | None = None
+    """Asks for the part of a spooled recording that starts at this sample."""
+    is_held_up: bool | None = None
+    """Whether the attempt waits in the replica behind other requests. None if that has not changed."""
 
 
 class Usage(Struct, frozen=True, array_like=True, gc=False):
@@ -242,6 +257,8 @@ class Done(_Message, frozen=True, tag=13):
     fetched: tuple[Handoff, ...] = ()
     input_ages: dict[str, float] | None = None
     """Seconds since each input ended on the replica. Any more that the head measures was transit time."""
+    queued_s: float = 0
+    """How long the attempt waited in the replica behind other requests."""
 
 
 class Failed(_Message, frozen=True, tag=14):

@@ -13,7 +13,7 @@ import msgspec
 from omni_head.requests.reply import Reply
 from omni_head.scheduling.job import Delivery, Ending, Job
 from omni_head.telemetry.metrics import StageMetrics
-from omni_pipeline import Audio, Chunk, Image, Logprob, Progress, ToolCall, Video
+from omni_pipeline import Audio, Chunk, Image, Logprob, Progress, Segment, ToolCall, Video, Word
 from omni_pipeline.config.spec import FinishReason, Modality
 
 if TYPE_CHECKING:
@@ -63,6 +63,8 @@ class OmniOutput:
     metrics: dict[str, StageMetrics] = field(repr=False)
     """Each stage's metrics, by its name. Empty until `finished`."""
     other_choices: tuple[OmniOutput, ...] = field(default=(), repr=False)
+    segments: tuple[Segment, ...] = field(default=(), repr=False)
+    words: tuple[Word, ...] = field(default=(), repr=False)
 
     @cached_property
     def images(self) -> list[PIL.Image.Image]:
@@ -106,6 +108,8 @@ def output_of(reply: Reply, job: Job, delivery: Delivery) -> OmniOutput:
         chunk.logprobs,
         chunk.prompt_logprobs,
         reply.metrics(delivery.index) if is_finished else {},
+        segments=chunk.segments,
+        words=chunk.words,
     )
 
 

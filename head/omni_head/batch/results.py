@@ -139,6 +139,8 @@ def _describe(output: OmniOutput) -> Json:
         "tool_calls": [call.as_openai() for call in output.tool_calls],
         "logprobs": [[token.text, token.logprob] for token in output.logprobs],
         "prompt_logprobs": [[token.text, token.logprob] for token in output.prompt_logprobs],
+        "segments": [{"start": each.start, "end": each.end, "text": each.text} for each in output.segments],
+        "words": [{"start": each.start, "end": each.end, "word": each.text} for each in output.words],
         "embedding": output.embedding,
         "items": output.items,
         "usage": usage

@@ -15,6 +15,7 @@ from omni_head.telemetry.story import LIVE, AttemptRecord, StageStory, Story
 from omni_runtime.table import table
 
 _SHOWN = 8
+_NOTICEABLE_S = 0.05
 _WAITS = {
     "slot": "a free slot",
     "replica": "a replica to come up",
@@ -25,6 +26,7 @@ _WAITS = {
     "resume_generation": "the stage to be resumed",
     "input": "an earlier stage",
     "input or output": "an earlier stage, or its own output",
+    "turn": "its turn in the replica, behind other requests",
     "output": "its output",
     "client": "the client to read",
 }
@@ -101,6 +103,9 @@ def _events_of(record: AttemptRecord, now: float) -> Iterator[tuple[float, str]]
             record.started_at,
             f"started on {record.replica}" + f" (attempt {record.attempt})" * (record.attempt > 1),
         )
+        if record.replica_queue_s >= _NOTICEABLE_S:
+            waited = written(record.replica_queue_s, "seconds")
+            yield record.started_at, f"waited {waited} in all for {_WAITS['turn']}"
         if record.ending and record.ended_at is not None:
             yield (
                 record.ended_at,

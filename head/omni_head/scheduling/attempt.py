@@ -19,6 +19,8 @@ class Attempt(msgspec.Struct, eq=False, gc=False):
     """Its run is isolated, and waits for the replica to confirm that it has no other suspect."""
     input_ended_at: dict[str, float] | None = None
     """When the end of each input was sent."""
+    is_held_up: bool = False
+    """It waits in its replica behind other requests."""
 
     def reserved(self) -> None:
         self.is_reserving = False
@@ -27,6 +29,9 @@ class Attempt(msgspec.Struct, eq=False, gc=False):
         self.active_at = now
         if not can_resume:
             self.recovery = "restart"
+
+    def note_held_up(self, is_held_up: bool) -> None:
+        self.is_held_up = is_held_up
 
     def note_input(self, source: str, count: int, is_last: bool, now: float) -> None:
         self.active_at = now

@@ -3,8 +3,9 @@
 from omni_head.fleet.replica_state import ReplicaState
 from omni_head.scheduling.request import Run
 from omni_pipeline.errors import InvalidRequest, StageFailed, Unavailable
+from omni_pipeline.media.spool import SpooledAudio
 from omni_pipeline.sampling import asks_for_nothing
-from omni_wire.messages import PARAMS_SINCE_3
+from omni_wire.messages import PARAMS_SINCE_3, PARAMS_SINCE_4
 
 _CARRIERS = {
     "text": ("text", "a str"),
@@ -38,12 +39,15 @@ def unhonoured_parameter(run: Run, asked: tuple[str, ...]) -> InvalidRequest | N
 
 def too_new_for(run: Run, replica: ReplicaState) -> Unavailable | None:
     """A replica of an older release would skip what it does not know, and answer as if it were not there."""
-    if replica.welcome is None or replica.welcome.protocol >= 3:
+    if replica.welcome is None or replica.welcome.protocol >= 4:
         return None
-    given = run.params.given()
-    needed = [name for name in PARAMS_SINCE_3 if name in given and not asks_for_nothing(name, given[name])]
-    if "video" in run.step.stage.accepts and run.request.job.prompt.has_videos:
+    given, prompt, is_before_3 = run.params.given(), run.request.job.prompt, replica.welcome.protocol < 3
+    newer = (*PARAMS_SINCE_3, *PARAMS_SINCE_4) if is_before_3 else PARAMS_SINCE_4
+    needed = [name for name in newer if name in given and not asks_for_nothing(name, given[name])]
+    if is_before_3 and "video" in run.step.stage.accepts and prompt.has_videos:
         needed.append("video")
+    if isinstance(prompt.audio, SpooledAudio) and not run.step.inputs:
+        needed.append("max_recording_s")
     if not needed:
         return None
     problem = f'replica {replica.id} of stage "{run.name}" is of an older release, which has no "{needed[0]}"'

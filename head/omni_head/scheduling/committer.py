@@ -25,13 +25,20 @@ class Committer:
     def output(self, run: Run, attempt: Attempt, output: wire.Output, now: float) -> None:
         request, log, chunks, weight = run.request, run.log, output.chunks, output.weight
         attempt.note_output(output.can_resume, now)
+        if output.is_held_up is not None:
+            attempt.note_held_up(output.is_held_up)
+        if output.wants_audio_from is not None and (
+            error := self._lifecycle.feeder.feed_recording(request, attempt, output.wants_audio_from)
+        ):
+            self._lifecycle.end(request, error, now)
+            return
         if run.pool in self._weighing_work:
             attempt.replica.usage.workload.advance(attempt.id, output, now)
         if output.pinned or log.first_payload is not None or run in self._pins.of_run:
             try:
                 chunks = self._pin(run, attempt, output)
-            except StageFailed as error:
-                self._lifecycle.end(request, error, now)
+            except StageFailed as failure:
+                self._lifecycle.end(request, failure, now)
                 return
             if weight and not chunks:  # They only replace lost items, so the caller has no more to read.
                 self._send(attempt.replica, wire.Credit(attempt.id, weight))
@@ -68,7 +75,7 @@ class Committer:
         if run.pool in self._weighing_work:
             attempt.replica.usage.workload.finish(attempt.id, now)
         lifecycle.finish(run, done)
-        run.timeline.finished(now)
+        run.timeline.finished(now, done.queued_s)
         if request.playback and run.step.output == "audio":
             lifecycle.listeners.finished_speaking(run, request.playback, now)
         if attempt.input_ended_at or done.fetched:

@@ -5,6 +5,7 @@ output, for a later stage to free payloads, or for its caller to read.
 
 A stream holds its slot while it waits for more input, so a stage also needs a slot for each of its streams.
 A stage that leads to speech also needs the capacity to keep each of its listeners in real time.
+A replica in which requests wait behind others is full, however many free slots it has.
 """
 
 import math
@@ -13,6 +14,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from omni_head.fleet.pool import StagePool
+from omni_head.fleet.replica_state import ReplicaState
 from omni_head.fleet.status import DEMAND_WINDOW_S, Need
 from omni_head.scheduling.listeners import Listeners
 from omni_head.scheduling.pins import Pins
@@ -26,6 +28,8 @@ class _Sample(NamedTuple):
     streams: int
     """The load, plus the runs that hold a slot while they wait for input."""
     listeners: int
+    shortfall: float
+    """How many more replicas the waits inside replicas call for than the load does."""
 
 
 class Demand:
@@ -42,6 +46,7 @@ class Demand:
         """Call it at each tick."""
         running: Counter[StagePool] = Counter()
         waiting: Counter[StagePool] = Counter()
+        held_up: dict[StagePool, Counter[ReplicaState]] = {}
         for request in requests:
             for run in request.runs.values():
                 if run.phase is not Phase.DONE:
@@ -49,6 +54,8 @@ class Demand:
                 if request.flow.behind_since is None:
                     if run.phase is Phase.RUNNING:
                         running[run.pool] += 1
+                        if run.attempt and run.attempt.is_held_up:
+                            held_up.setdefault(run.pool, Counter())[run.attempt.replica] += 1
                     elif run.phase is Phase.QUEUED and self._lacks_only_a_slot(run):
                         waiting[run.pool] += 1
         for pool, samples in self._samples.items():
@@ -59,7 +66,9 @@ class Demand:
                 idle = sum(
                     min(each.idle, each.usage.in_flight) for each in pool.replicas.values() if each.idle
                 )
-            samples.append(_Sample(now, max(streams - idle, 0), streams, sum(self._listeners.in_pool(pool))))
+            listeners = sum(self._listeners.in_pool(pool))
+            shortfall = _shortfall(pool, held_up[pool]) if pool in held_up else 0
+            samples.append(_Sample(now, max(streams - idle, 0), streams, listeners, shortfall))
             while samples[0].at <= now - DEMAND_WINDOW_S:
                 samples.popleft()
 
@@ -71,7 +80,8 @@ class Demand:
         stage, samples, wanted_at = pool.stage, self._samples[pool], self._wanted_at[pool]
         streams = sum(each.streams for each in samples) / max(len(samples), 1)
         slots = max(stage.max_concurrency, stage.target_load)
-        replicas = max(self.load(pool) / stage.target_load, streams / slots)
+        shortfall = sum(each.shortfall for each in samples) / max(len(samples), 1)
+        replicas = max(self.load(pool) / stage.target_load + shortfall, streams / slots)
         if listener_slots := self._listeners.load.capacity_of(pool):
             listeners = sum(each.listeners for each in samples) / max(len(samples), 1)
             replicas = max(replicas, listeners * len(pool.up) / listener_slots)
@@ -82,6 +92,16 @@ class Demand:
             if name != CALLER and not _can_be_read(run.request.runs[name], run.pool):
                 return False
         return not self._pins.has_no_room_anywhere(run)
+
+
+def _shortfall(pool: StagePool, held_up: Counter[ReplicaState]) -> float:
+    """Such a replica has shown how many requests it serves at once, which may be less than `target_load`."""
+    shortfall, target = 0.0, pool.stage.target_load
+    for replica, count in held_up.items():
+        own = replica.usage.in_flight
+        served = max(own + replica.others.load - count, 1)
+        shortfall += max(own / served - own / target, 0)
+    return shortfall
 
 
 def _can_be_read(source: Run, reader: StagePool) -> bool:

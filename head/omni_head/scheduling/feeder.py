@@ -1,9 +1,14 @@
 """Sends an attempt its prompt and its input."""
 
+from msgspec.structs import replace
+
 from omni_head.fleet.membership import Membership
 from omni_head.scheduling.attempt import Attempt
 from omni_head.scheduling.request import Request, Run
 from omni_head.scheduling.tenant_room import TenantWeights
+from omni_pipeline import Audio, Chunk
+from omni_pipeline.errors import OmniError, Unavailable
+from omni_pipeline.media.spool import SpooledAudio
 from omni_wire import messages as wire
 
 
@@ -23,6 +28,9 @@ class Feeder:
         if step.inputs:
             accepts = step.stage.accepts
             prompt = prompt.without_media(keep_images="image" in accepts, keep_videos="video" in accepts)
+        spooled_samples = 0
+        if isinstance(audio := prompt.audio, SpooledAudio):
+            prompt, spooled_samples = replace(prompt, audio=Audio(b"", audio.sample_rate)), audio.length
         submit = wire.Submit(
             attempt.id,
             job.id,
@@ -43,6 +51,7 @@ class Feeder:
             job.wants_items,
             playback.message(attempt.id, step.output == "audio", now) if playback else None,
             cache_salt,
+            spooled_samples,
         )
         self._send(attempt.replica, submit)
         for source in step.inputs:
@@ -61,6 +70,16 @@ class Feeder:
             attempt.note_input(source, len(chunks), is_last, now)
         if is_last:
             log.note_end_read()
+
+    def feed_recording(self, request: Request, attempt: Attempt, start: int) -> OmniError | None:
+        """Sends the part of a spooled recording that the attempt has asked for."""
+        if isinstance(audio := request.job.prompt.audio, SpooledAudio) and 0 <= start < audio.length:
+            try:
+                part = Chunk(audio=audio.part(start, wire.RECORDING_PART))
+            except (OSError, OmniError) as error:
+                return Unavailable(f"the head cannot read the recording from its temporary file: {error}")
+            self._send(attempt.replica, wire.Feed(attempt.id, wire.RECORDING, [part], False, start))
+        return None
 
     def take_awaited_source(self) -> Run:
         return self.awaited_sources.popitem()[0]

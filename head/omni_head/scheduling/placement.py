@@ -95,6 +95,8 @@ class Placement:
             return "client"
         if (playback := run.playback) and playback.state == "waiting":
             return "speech capacity"
+        if run.attempt and run.attempt.is_held_up:
+            return "turn"
         return "input or output" if run.attempt and run.attempt.fed else "output"
 
     def _may_run_on(self, run: Run, replica: ReplicaState) -> bool:

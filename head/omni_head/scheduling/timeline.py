@@ -23,6 +23,8 @@ class AttemptRecord(msgspec.Struct, gc=False):
     ended_at: float | None = None
     ending: Outcome | None = None
     cause: str = ""
+    replica_queue_s: float = 0.0
+    """How long it waited in its replica behind other requests. It is known once the attempt is done."""
 
     @property
     def attempts_made(self) -> int:
@@ -80,9 +82,9 @@ class Timeline(msgspec.Struct, gc=False):
     def stepped(self, now: float, step: int) -> None:
         self.first_step, self.last_step_at = self.first_step or (step, now), now
 
-    def finished(self, now: float) -> None:
+    def finished(self, now: float, replica_queue_s: float = 0) -> None:
         record = self.records[-1]
-        record.ending = "done"
+        record.ending, record.replica_queue_s = "done", replica_queue_s
         record.ended_at = self.done_at = now
 
     def received(self, handoffs: tuple[Handoff, ...]) -> None:

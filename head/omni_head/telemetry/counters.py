@@ -25,7 +25,7 @@ _OUTCOMES = (
     "timed_out",
     "unavailable",
 )
-_REFUSALS = ("draining", "max_calls", "max_held_mib", "max_queue", "max_requests")
+_REFUSALS = ("draining", "max_calls", "max_held_mib", "max_queue", "max_requests", "max_spool_mib")
 _HTTP_ERRORS = ("400", "401", "403", "404", "405", "408", "413", "415", "429", "500", "503", "504")
 _BATCH = 128
 

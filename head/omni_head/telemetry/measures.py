@@ -26,6 +26,7 @@ class Measure(NamedTuple):
 
 OF_A_STAGE = (
     Measure("queue_s", "stage_queue_seconds", "queued", "seconds", SECONDS),
+    Measure("replica_queue_s", "stage_replica_queue_seconds", "queued in the replica", "seconds", SECONDS),
     Measure("attempts", "stage_attempts", "attempts", "number", (1, 2, 3, 5, 10)),
     Measure("first_output_s", "stage_first_output_seconds", "first output", "seconds", SECONDS),
     Measure("run_s", "stage_run_seconds", "run", "seconds", SECONDS),

@@ -33,6 +33,7 @@ class StageMetrics(msgspec.Struct, frozen=True, gc=False):
     pixels: int | None = None
     step_s: float | None = None
     handoffs: tuple[Handoff, ...] = ()
+    replica_queue_s: float | None = None
 
 
 class PlaybackMetrics(msgspec.Struct, frozen=True, gc=False):
@@ -115,6 +116,7 @@ def measure(run: Run, now: float) -> StageMetrics:
         pixels,
         _step_seconds(run, started_at) if times.first_step else None,
         times.handoffs,
+        last.replica_queue_s or None,
     )
 
 

@@ -89,6 +89,8 @@ class PipelineSpec(msgspec.Struct, frozen=True, kw_only=True):
     stages: tuple[StageSpec, ...]
     max_requests: PositiveCount = 20_000
     max_held_mib: Annotated[float, Meta(gt=0)] = 2048
+    max_recording_s: Seconds | None = None
+    max_spool_mib: Annotated[float, Meta(gt=0, le=1e9)] = 8192
     max_calls: Count = 1000
     max_call_s: Seconds = 7200
     call_context_tokens: Annotated[int, Meta(ge=16, le=2**31)] | None = None

@@ -10,20 +10,23 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from fractions import Fraction
 from functools import reduce
 from itertools import islice
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, BinaryIO, NamedTuple
 
 import av
 import av.container
 import av.filter
 import numpy as np
 
+from omni_pipeline.chunk import MAX_INPUT_SECONDS as MAX_INPUT_SECONDS
 from omni_pipeline.chunk import OUTPUT_RATE as OUTPUT_RATE
 from omni_pipeline.chunk import SAMPLE_BYTES, Audio
 from omni_pipeline.errors import InvalidRequest
 from omni_pipeline.formats import wav
 from omni_pipeline.media import filters
+from omni_pipeline.media.spool import SpooledAudio, SpoolFile
 
-MAX_INPUT_SECONDS = 1800
+_MAX_UNSPOOLED_BYTES = 8 << 20  # About two minutes at 16 kHz.
 
 _INPUT_RATES = range(1000, 384_001)
 _MAX_SAMPLES_PER_S = 768_000
@@ -85,25 +88,70 @@ def decode(
     number of PCM bytes decoded since the last call, which may be 0. Whatever it raises stops the decoding,
     and reaches the caller unchanged.
     """
-    if not data:
-        raise InvalidRequest(f"{param}: the audio file is empty", param=param)
     pcm = io.BytesIO()
-    reported_bytes, reported_at = 0, time.monotonic()
     formats = f"{_AUDIO_FORMATS},avi" if is_video else _AUDIO_FORMATS
-    with closing(_decode_in_steps(data, formats, pcm, sample_rate, earlier_s, param)) as steps:
-        while (decoded_bytes := _take_step(steps)) is not None:
-            fresh, now = decoded_bytes - reported_bytes, time.monotonic()
-            if on_progress and (fresh >= _PROGRESS_BYTES or now - reported_at >= _PROGRESS_S):
-                on_progress(fresh)
-                reported_bytes, reported_at = decoded_bytes, now
-    if not pcm.tell():
-        raise InvalidRequest(f"{param}: the audio file holds no samples", param=param)
-    if on_progress:
-        on_progress(pcm.tell() - reported_bytes)
+    pieces = _decode(io.BytesIO(data), formats, sample_rate, _Limit(MAX_INPUT_SECONDS, earlier_s, param))
+    with closing(pieces):
+        for piece in pieces:
+            pcm.write(piece)
+            if on_progress:
+                on_progress(len(piece))
     return Audio(pcm.getvalue(), sample_rate)
 
 
-def _take_step(steps: Iterator[int]) -> int | None:
+def decode_recording(
+    file: BinaryIO,
+    sample_rate: int,
+    overflow: SpoolFile,
+    *,
+    max_s: float,
+    param: str,
+    on_progress: Callable[[int], None] = lambda size: None,
+) -> Audio:
+    """Like `decode`, in level memory: a long recording goes to `overflow`, and gives a SpooledAudio.
+
+    `on_progress` is told only of the bytes that stay in memory.
+    """
+    pcm = bytearray()
+    with closing(_decode(file, _AUDIO_FORMATS, sample_rate, _Limit(max_s, 0, param))) as pieces:
+        for piece in pieces:
+            pcm += piece
+            if overflow.size or len(pcm) > _MAX_UNSPOOLED_BYTES:
+                overflow.append(bytes(pcm))
+                pcm.clear()
+            on_progress(0 if overflow.size else len(piece))
+    return SpooledAudio(b"", sample_rate, overflow) if overflow.size else Audio(bytes(pcm), sample_rate)
+
+
+class _Limit(NamedTuple):
+    max_s: float
+    earlier_s: float
+    param: str
+
+    def check(self, seconds: float) -> None:
+        if self.earlier_s + seconds > self.max_s + 1e-6:
+            what = "the audio of this request" if self.earlier_s else "the audio"
+            raise InvalidRequest(f"{self.param}: {what} is over {self.max_s:g} s long", param=self.param)
+
+
+def _decode(file: BinaryIO, formats: str, sample_rate: int, limit: _Limit) -> Generator[bytes, None, None]:
+    """Yields PCM, which may be empty, after about every 20 ms of work or 1 MiB, and once at the end."""
+    if not file.seek(0, io.SEEK_END):
+        raise InvalidRequest(f"{limit.param}: the audio file is empty", param=limit.param)
+    fresh, has_samples, yielded_at = bytearray(), False, time.monotonic()
+    with closing(_decode_in_steps(file, formats, sample_rate, limit)) as steps:
+        while (piece := _take_step(steps)) is not None:
+            fresh += piece
+            has_samples |= bool(piece)
+            if len(fresh) >= _PROGRESS_BYTES or time.monotonic() - yielded_at >= _PROGRESS_S:
+                yield bytes(fresh)
+                fresh, yielded_at = bytearray(), time.monotonic()
+    if not has_samples:
+        raise InvalidRequest(f"{limit.param}: the audio file holds no samples", param=limit.param)
+    yield bytes(fresh)
+
+
+def _take_step(steps: Iterator[bytes]) -> bytes | None:
     with ExitStack() as turn:
         with _NEXT_IN_LINE:  # With one lock alone, a thread would retake it before a waiting one woke up.
             turn.enter_context(_DECODING)
@@ -111,39 +159,32 @@ def _take_step(steps: Iterator[int]) -> int | None:
 
 
 def _decode_in_steps(
-    data: bytes, formats: str, pcm: io.BytesIO, sample_rate: int, earlier_s: float, param: str
-) -> Generator[int, None, None]:
-    """Writes the sound to `pcm`. After every few milliseconds of work, yields the bytes written so far."""
-    seconds = 0.0
+    file: BinaryIO, formats: str, sample_rate: int, limit: _Limit
+) -> Generator[bytes, None, None]:
+    """After every few milliseconds of work, yields the PCM that it has made, if any."""
     try:
-        with _open(data, formats, param) as container:
+        with _open(file, formats, limit.param) as container:
             for seconds in _estimate_length(container):
-                _check_length(seconds - _ESTIMATE_MARGIN_S, earlier_s, param)
-                yield 0
-        with _open(data, formats, param) as container:
-            for piece in _to_mono_pcm(_decode_packets(container, earlier_s, param), sample_rate):
-                pcm.write(piece)
-                yield pcm.tell()
+                limit.check(seconds - _ESTIMATE_MARGIN_S)
+                yield b""
+        with _open(file, formats, limit.param) as container:
+            yield from _to_mono_pcm(_decode_packets(container, limit), sample_rate)
     except (av.FFmpegError, ValueError, OSError) as error:
         reason = getattr(error, "strerror", None) or error
-        raise InvalidRequest(
-            f"{param}: cannot be read as WAV, MP3, FLAC, Ogg, M4A or WebM audio ({reason})", param=param
-        ) from None
+        problem = f"cannot be read as WAV, MP3, FLAC, Ogg, M4A or WebM audio ({reason})"
+        raise InvalidRequest(f"{limit.param}: {problem}", param=limit.param) from None
 
 
 @contextmanager
-def _open(data: bytes, formats: str, param: str) -> Iterator[av.container.InputContainer]:
+def _open(file: BinaryIO, formats: str, param: str) -> Iterator[av.container.InputContainer]:
     options = _INPUT_OPTIONS | {"format_whitelist": formats}
-    with av.open(io.BytesIO(data), "r", options=options, **_ANY_TAGS) as container:
+    file.seek(0)
+    # Without its name, a file is judged by its content alone, as an upload is.
+    nameless: Any = SimpleNamespace(read=file.read, seek=file.seek, tell=file.tell)
+    with av.open(nameless, "r", options=options, **_ANY_TAGS) as container:
         if not container.streams.audio:
             raise InvalidRequest(f"{param}: the file has no audio track", param=param)
         yield container
-
-
-def _check_length(seconds: float, earlier_s: float, param: str) -> None:
-    if earlier_s + seconds > MAX_INPUT_SECONDS + 1e-6:
-        what = "the audio of this request" if earlier_s else "the audio"
-        raise InvalidRequest(f"{param}: {what} is over {MAX_INPUT_SECONDS} s long", param=param)
 
 
 def _estimate_length(container: av.container.InputContainer) -> Iterator[float]:
@@ -180,9 +221,7 @@ def _estimate_batch(batch: "list[av.Packet[av.AudioStream]]", time_base: float) 
     return _UNCHECKED_SHARE * len(batch) * measured
 
 
-def _decode_packets(
-    container: av.container.InputContainer, earlier_s: float, param: str
-) -> Iterator[list[av.AudioFrame]]:
+def _decode_packets(container: av.container.InputContainer, limit: _Limit) -> Iterator[list[av.AudioFrame]]:
     """Yields each packet's frames. Limits apply before resampling, which could make a frame any size."""
     seconds, samples = 0.0, 0
     for count, packet in enumerate(container.demux(container.streams.audio[0])):
@@ -197,7 +236,7 @@ def _decode_packets(
                 raise ValueError(f"its sample rate is {frame.sample_rate} Hz")
             seconds += frame.samples / frame.sample_rate
             samples += frame.samples * frame.layout.nb_channels
-            _check_length(seconds, earlier_s, param)
+            limit.check(seconds)
             if samples > _MAX_SAMPLES_PER_S * (seconds + 1):
                 raise ValueError(f"its channels have over {_MAX_SAMPLES_PER_S:,} samples a second")
         yield frames

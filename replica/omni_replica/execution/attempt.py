@@ -25,6 +25,7 @@ from omni_replica.payload.fetcher import Fetcher, Unreachable
 from omni_replica.payload.store import PayloadStore, StoredPayload
 from omni_replica.stage.base import Stage
 from omni_replica.stage.prefix import Prefix
+from omni_replica.stage.recording import SpooledRecording
 from omni_replica.stage.request import Request, RunningRequest
 from omni_runtime.logs import log_failure
 from omni_wire import messages as wire
@@ -59,7 +60,7 @@ class Environment:
 
 
 class Attempt:
-    """Lives on the engine thread. Only `flag_aborted` and `is_idle` may be used from another."""
+    """Lives on the engine thread. Only `flag_aborted` and its properties may be used from another."""
 
     def __init__(self, environment: Environment, slot: int, submit: wire.Submit, received_at: float) -> None:
         self._environment = environment
@@ -84,11 +85,18 @@ class Attempt:
         if submit.inputs:
             sources = {name: partial(self._fetch, name) for name in submit.inputs}
             request.expect(sources, submit.spoken)
+        if submit.spooled_samples and (audio := submit.prompt.audio):
+            request.expect_recording(SpooledRecording(audio.sample_rate, submit.spooled_samples, self._ask))
 
     @property
     def is_idle(self) -> bool:
         """Whether it is waiting for an earlier stage."""
         return self._request.is_idle
+
+    @property
+    def is_held_up(self) -> bool:
+        """Whether it is waiting behind other requests."""
+        return self._request.queued.is_held_up
 
     def start(self) -> None:
         self._task = self._environment.loop.create_task(self._run())
@@ -135,7 +143,7 @@ class Attempt:
         if self._turn:
             self._turn.leave()
             request.stop_taking_turns()
-        if self._submit.inputs:
+        if self._submit.inputs or self._submit.spooled_samples:
             request.abort_inputs()
         environment.on_end(messages.Ended(self._slot, ending), payloads)
 
@@ -146,6 +154,8 @@ class Attempt:
         replayed = self._restore() if submit.committed or submit.checkpoint else None
         if submit.inputs and not environment.stage.streams_input:
             await request.gather()
+        if submit.spooled_samples and not environment.stage.reads_audio_in_parts:
+            await request.gather_recording()
         if turn:
             request.take_turns(turn.given_up)
             await turn.take()
@@ -257,6 +267,9 @@ class Attempt:
             self._environment.reports.put(messages.FetchFailed(self._slot, missing), is_urgent=True)
             return None
 
+    def _ask(self, start: int) -> None:
+        self._environment.reports.put(messages.AudioWanted(self._slot, start), is_urgent=True)
+
     def _add_fetched(self, new: wire.Handoff) -> None:
         """Called on a fetch thread. It needs no lock, since one source's chunks are fetched in order."""
         if old := self._fetched.get(key := (new.source, new.transport)):
@@ -272,9 +285,10 @@ class Attempt:
             cached = None if request.cached_tokens is None else int(request.cached_tokens)
             usage = wire.Usage(int(request.prompt_tokens), int(request.completion_tokens or tokens), cached)
         if not (self._inputs_ended_at or self._fetched):
-            return wire.Done(attempt, request.finish_reason, usage)
+            return wire.Done(attempt, request.finish_reason, usage, queued_s=request.queued.total_s)
         ages = {source: time.monotonic() - ended_at for source, ended_at in self._inputs_ended_at.items()}
-        return wire.Done(attempt, request.finish_reason, usage, tuple(self._fetched.values()), ages)
+        fetched = tuple(self._fetched.values())
+        return wire.Done(attempt, request.finish_reason, usage, fetched, ages, request.queued.total_s)
 
 
 def _too_large(size: int) -> StageFailed:

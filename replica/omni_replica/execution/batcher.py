@@ -51,6 +51,7 @@ class Batcher:
     async def run(self, request: Request) -> Outputs:
         entry = _Entry(request)
         self._waiting.append(entry)
+        request.queued.start()
         if len(self._waiting) >= self._stage.max_batch_size:
             self._full.set()
         if self._worker is None or self._worker.done():
@@ -94,6 +95,8 @@ class Batcher:
         ):
             batch[-1], self._rescued_at = waiting[0], now
         self._waiting = [entry for entry in waiting if entry not in batch]
+        for entry in batch:
+            entry.request.queued.stop()
         return batch
 
     async def _run(self, batch: list[_Entry]) -> None:

@@ -56,6 +56,13 @@ class FetchFailed(Struct, frozen=True, gc=False):
     missing: wire.Missing
 
 
+class AudioWanted(Struct, frozen=True, gc=False):
+    """The attempt needs the part of its spooled recording that starts at this sample."""
+
+    slot: int
+    start: int
+
+
 class Ended(Struct, frozen=True, gc=False):
     """The attempt's code has stopped. Every slot gets exactly one, as its last report."""
 
@@ -74,5 +81,5 @@ class Measured(Struct, frozen=True, gc=False):
     throughput: wire.Throughput
 
 
-AttemptReport = Emitted | Alive | Progressed | Pinned | CannotResume | FetchFailed | Ended
+AttemptReport = Emitted | Alive | Progressed | Pinned | CannotResume | FetchFailed | AudioWanted | Ended
 Report = AttemptReport | EngineFailed | Measured

@@ -67,6 +67,10 @@ class Runner:
         """The slots whose attempts are waiting for an earlier stage."""
         return [slot for slot, attempt in self._attempts.copy().items() if attempt.is_idle]
 
+    def held_up_slots(self) -> set[int]:
+        """The slots whose attempts are waiting behind other requests."""
+        return {slot for slot, attempt in self._attempts.copy().items() if attempt.is_held_up}
+
     async def call(self, method: str, *args: Any) -> Any:
         """Calls a method of the stage, such as `warm_up`, and returns its result."""
         return await self._engine.wait_for(self._call(method, args))

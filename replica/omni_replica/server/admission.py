@@ -15,6 +15,7 @@ from omni_pipeline.settings import DesiredState, Settings, merge
 from omni_replica.execution.messages import (
     Alive,
     AttemptReport,
+    AudioWanted,
     CannotResume,
     Emitted,
     Ended,
@@ -66,6 +67,7 @@ class Admission:
         self._stall_timeout_s = stall_timeout_s
         self._drain_deadline = 0.0
         self._slots: dict[int, Slot] = {}
+        self._held_up: set[int] = set()
         self._slot_numbers = itertools.count()
         self._stopping: dict[Slot, float] = {}
         """Aborted attempts whose code is still running, each with the time of its abort."""
@@ -213,6 +215,14 @@ class Admission:
                 peer.idle_count = counts[peer]
                 self._send(peer, wire.Idle(peer.idle_count))
 
+    def note_held_up(self, slots: set[int]) -> None:
+        """Tells the heads which attempts have begun or ceased to wait behind other requests."""
+        for slot in map(self._slots.get, sorted(slots ^ self._held_up)):
+            if slot and not slot.is_aborted:
+                slot.peer.output(slot.attempt).is_held_up = slot.number in slots
+                self._to_flush[slot.peer] = None
+        self._held_up = slots
+
     def take_orders(self) -> list[Order]:
         orders, self._orders = self._orders, []
         return orders
@@ -330,6 +340,8 @@ class Admission:
                 slot.has_pinned = True
             case CannotResume():
                 peer.output(slot.attempt).can_resume = False
+            case AudioWanted():
+                peer.output(slot.attempt).wants_audio_from = report.start
             case Alive():
                 peer.output(slot.attempt)  # An Output with no chunks shows that the attempt is alive.
 

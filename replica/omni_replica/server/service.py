@@ -96,6 +96,7 @@ class Service:
         self.admission.tick(self._loop.time())
         if self._spec.inputs:
             self.admission.note_idle(self.runner.idle_slots())
+        self.admission.note_held_up(self.runner.held_up_slots())
         self.flush()
 
     async def _apply_settings(self) -> None:

@@ -29,6 +29,9 @@ class Stage:
     streams_input = False
     """Start on the first chunk from an earlier stage, and read the rest from `request.stream()`."""
 
+    reads_audio_in_parts = False
+    """Read audio from `request.audio_parts()`, and so take recordings of any length in level memory."""
+
     pausable = True
     """While a listener is about to run out of sound, `run` is not asked for other requests' next output.
 

@@ -11,12 +11,15 @@ from typing import Any
 from msgspec.structs import replace
 
 from omni_pipeline import Attachment, Audio, Chunk, Image, Message, Prompt, SamplingParams
+from omni_pipeline.chunk import MAX_INPUT_SECONDS
 from omni_pipeline.config.spec import FinishReason
 from omni_pipeline.errors import InvalidRequest, unknown
 from omni_pipeline.sampling import NO_PARAMS
 from omni_replica.stage.idle import Idle
 from omni_replica.stage.inbox import ChunkStream, Inbox, Opener, Wait, is_in_event_loop
-from omni_wire.messages import CALLER
+from omni_replica.stage.recording import AudioParts, Recording, SpooledRecording
+from omni_replica.stage.waits import QueueClock
+from omni_wire.messages import CALLER, RECORDING
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +50,7 @@ class Request:
     completion_tokens: int | None = None
     """Set it to report usage if the chunks have no `token_ids` to count."""
     cached_tokens: int | None = None
+    _spooled: SpooledRecording | None = None
 
     def __init__(
         self,
@@ -74,6 +78,11 @@ class Request:
         """Set it to report usage. Completion tokens are counted from the chunks' `token_ids`."""
         self.admitted_at = time.monotonic()
         """When the head admitted the request, on this machine's `time.monotonic()`."""
+        self.queued = QueueClock()
+        """Use it with `with`, around a wait behind other requests.
+
+        The wait then shows in the request's story, and counts as demand.
+        """
 
         self._abort_callbacks: list[Callable[[], object]] = []
         self._inboxes: dict[str, Inbox] = {}
@@ -112,7 +121,22 @@ class Request:
 
     @property
     def audio(self) -> Audio | None:
+        if self._spooled:
+            raise RuntimeError("a stage with reads_audio_in_parts reads its audio from request.audio_parts()")
         return self._whole_input().audio
+
+    @property
+    def audio_seconds(self) -> float:
+        """The length of its audio, whether that is read whole or in parts."""
+        recording = self._recording()
+        return recording.length / recording.sample_rate
+
+    def audio_parts(self, start_s: float = 0) -> AudioParts:
+        """Its audio from `start_s` on, in parts of at most 1 MiB."""
+        return AudioParts(self._recording(), start_s)
+
+    def _recording(self) -> Recording:
+        return self._spooled or Recording(self.audio or Audio(b"", 1))
 
     @property
     def images(self) -> tuple[Image, ...]:
@@ -213,6 +237,22 @@ class RunningRequest(Request):
     def feed(self, source: str, chunks: Sequence[Chunk], last: bool, start: int) -> None:
         if inbox := self._inboxes.get(source):
             inbox.put(chunks, last, start)
+        elif self._spooled and source == RECORDING and chunks and chunks[0].audio:
+            self._spooled.put(start, chunks[0].audio)
+
+    def expect_recording(self, recording: SpooledRecording) -> None:
+        self._spooled = recording
+
+    async def gather_recording(self) -> None:
+        """Fetches all of a spooled recording, for a stage that reads `audio`."""
+        if (seconds := self.audio_seconds) > MAX_INPUT_SECONDS:
+            raise InvalidRequest(
+                f"the audio is {seconds:.0f} s long. This stage reads its audio whole, so it takes at most "
+                f"{MAX_INPUT_SECONDS} s (see reads_audio_in_parts)",
+                param="audio",
+            )
+        whole = Audio.join([part async for part in self.audio_parts()])
+        self.prompt, self._spooled = replace(self.prompt, audio=whole), None
 
     async def gather(self) -> None:
         self._inputs = {
@@ -231,3 +271,5 @@ class RunningRequest(Request):
         """Makes any code that is waiting for more input raise Aborted."""
         for inbox in self._inboxes.values():
             inbox.abort()
+        if self._spooled:
+            self._spooled.abort()

@@ -10,6 +10,7 @@ export const WAITS = {
   resume_generation: "the stage to be resumed",
   input: "an earlier stage",
   "input or output": "an earlier stage, or its own output",
+  turn: "its turn in the replica, behind other requests",
   output: "its output",
   client: "the client to read",
 };
@@ -29,6 +30,7 @@ export const ENDINGS = {
 
 export const MEASURES = [
   ["queue_s", "queued", duration],
+  ["replica_queue_s", "queued in the replica", duration],
   ["attempts", "attempts", number],
   ["first_output_s", "first output", duration],
   ["run_s", "run", duration],
