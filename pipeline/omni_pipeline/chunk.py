@@ -111,6 +111,8 @@ class Progress(msgspec.Struct, frozen=True, array_like=True):
     total: int
     checkpoint: Any = None
     """Any item. If the replica is lost, the next attempt finds the latest in `request.checkpoint`."""
+    preview: Image | None = None
+    """The picture so far, for a caller who asked for `partial_images`."""
 
 
 class Logprob(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from omni_pipeline.chunk import Audio
+from omni_pipeline.chunk import Audio, Image
 from omni_pipeline.errors import InvalidRequest
 
 MaxTokens = Annotated[int, Meta(ge=1, le=2**31)]
@@ -32,10 +32,17 @@ Guidance = Annotated[float, Meta(ge=0, le=100)]
 Strength = Annotated[float, Meta(gt=0, le=1)]
 Frames = Annotated[int, Meta(ge=1, le=100_000)]
 FrameRate = Annotated[float, Meta(ge=0.1, le=240)]
+PartialImages = Annotated[int, Meta(ge=0, le=3)]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity = Literal["low", "medium", "high"]
+ServiceTier = Annotated[str, Meta(max_length=64)]
 ImageFormat = Literal["png", "jpeg", "webp"]
 SpeechTask = Literal["CustomVoice", "VoiceDesign", "Base"]
 _StopString = Annotated[str, Meta(min_length=1, max_length=256)]
 Stop = _StopString | Annotated[tuple[_StopString, ...], Meta(max_length=16)]
+
+HINTS = ("reasoning_effort", "verbosity", "service_tier", "instructions", "partial_images")
+"""Parameters that do not change what an answer means. A request goes on if no stage honours them."""
 
 # OpenAI's clients must name a voice, and know only these. Each selects the stage's default voice.
 DEFAULT_VOICE_NAMES = (
@@ -100,6 +107,9 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
+    reasoning_effort: ReasoningEffort | None = None
+    verbosity: Verbosity | None = None
+    service_tier: ServiceTier | None = None
 
     # Speech
     voice: str | None = None
@@ -122,6 +132,8 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     num_inference_steps: Steps | None = None
     guidance_scale: Guidance | None = None
     strength: Strength | None = None
+    mask: Image | None = None
+    partial_images: PartialImages | None = None
     output_format: ImageFormat | None = None
     num_frames: Frames | None = None
     fps: FrameRate | None = None
@@ -161,6 +173,8 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "output_format": ("png", "jpeg", "webp"),  # The HTTP API converts an image from any format.
     "timestamps": (True, False),  # If a stage gives none, the HTTP API returns one segment for all the audio.
     "voice": DEFAULT_VOICE_NAMES,
+    "service_tier": ("auto", "default"),
+    "partial_images": (0,),
     "task_type": ("CustomVoice",),
     "language": ("Auto", "auto"),
 }
@@ -169,6 +183,11 @@ MAX_DEPTH = 100
 
 def asks_for_nothing(name: str, value: Any) -> bool:
     return value in _NEUTRAL_VALUES.get(name, ())
+
+
+def can_be_ignored(name: str, value: Any) -> bool:
+    """Whether a request with this parameter may go on if no stage honours it."""
+    return name in HINTS or asks_for_nothing(name, value)
 
 
 def check_free_form(params: SamplingParams) -> SamplingParams:

@@ -181,11 +181,9 @@ async def test_other_names_for_a_voice_or_a_language_mean_the_same(recorded, sta
         ("preset", {"language": "sichuan_dialect"}, "unknown language"),
         ("preset", {"voice_sample": VoiceSample.of(SAMPLE)}, "the Base models can"),
         ("preset", {"task_type": "Base"}, "serve Qwen3-TTS-12Hz-1.7B-Base"),
-        ("small", {"instructions": "Shout."}, "the 1.7B CustomVoice and VoiceDesign models do"),
         ("designed", {"voice": "ryan"}, "the CustomVoice models do"),
         ("designed", {"instructions": "a " * 20_000}, "longer than 32768 characters"),
         ("designed", {"instructions": "a " * 16_000}, "the talker has room for"),
-        ("cloned", {"instructions": "Shout."}, "takes no instructions"),
         ("cloned", {"voice_sample": None}, "name an uploaded voice"),
         ("cloned", {"voice_sample": VoiceSample.of(Audio.from_samples([0.0] * 9, 8000))}, "must last from"),
     ],
@@ -193,6 +191,11 @@ async def test_other_names_for_a_voice_or_a_language_mean_the_same(recorded, sta
 async def test_what_a_checkpoint_cannot_do_is_refused(start, case, changes, words):
     ending = await start(case, **changes).ending()
     assert ending.callers_fault and words in ending.message
+
+
+@pytest.mark.parametrize("case", ["small", "cloned"])
+async def test_a_checkpoint_with_no_styles_ignores_instructions(start, case):
+    assert await codes_of(start(case, instructions="Shout.")) == await codes_of(start(case))
 
 
 async def test_text_past_the_limits_is_refused_and_blank_text_is_silent(talker):

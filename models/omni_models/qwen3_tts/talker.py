@@ -65,8 +65,9 @@ class Talker(Stage):
         self._config = config = read_config(ModelConfig, model, "config.json", revision)
         self._voices = Voices(config, default_voice)
         # The head goes by this for uploads. The rest is refused in `run`, which says what kind can do it.
-        lacking = "voice" if config.tts_model_type == "base" else "voice_sample"
-        self.honours = tuple(name for name in self.honours if name != lacking)
+        lacking = {"voice" if config.tts_model_type == "base" else "voice_sample"}
+        lacking |= set() if self._voices.takes_instructions else {"instructions"}
+        self.honours = tuple(name for name in self.honours if name not in lacking)
         generation = read_config(GenerationConfig, model, "generation_config.json", revision)
         self._defaults, self._predictor_params = generation.for_talker(), generation.for_predictor()
         self._text_mode, self._strip_markup = text_mode, strip_markup

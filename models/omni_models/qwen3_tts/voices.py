@@ -32,7 +32,8 @@ class Voice(NamedTuple):
 class Voices:
     def __init__(self, config: ModelConfig, default_voice: str | None) -> None:
         talker, self._kind = config.talker_config, config.tts_model_type
-        self._is_small, self._task = config.tts_model_size == "0b6", _TASKS[self._kind]
+        self._task = _TASKS[self._kind]
+        self.takes_instructions = self._kind != "base" and config.tts_model_size != "0b6"
         self._languages = talker.codec_language_id
         presets = talker.spk_id if self._kind == "custom_voice" else {}
         self.speakers = {name.lower(): code for name, code in presets.items()}
@@ -49,9 +50,7 @@ class Voices:
         if params.voice_sample and self._kind != "base":
             problem = f"a {self._task} model cannot clone a voice; the Base models can"
             raise InvalidRequest(problem, param="voice_sample")
-        if params.instructions and (self._kind == "base" or self._is_small):
-            problem = "this model takes no instructions; the 1.7B CustomVoice and VoiceDesign models do"
-            raise InvalidRequest(problem, param="instructions")
+        instructions = params.instructions if self.takes_instructions else None
         name = None if params.voice_sample else self._speaker(params.voice or "default")
         if self._kind == "base" and not params.voice_sample:
             raise InvalidRequest(
@@ -63,7 +62,7 @@ class Voices:
         if language in ("auto", "chinese") and name in self._dialects:
             language = str(self._dialects[name])
         speaker = self.speakers[name] if name else None
-        return Voice(self._languages.get(language), speaker, params.instructions, params.voice_sample)
+        return Voice(self._languages.get(language), speaker, instructions, params.voice_sample)
 
     def _speaker(self, asked: str) -> str | None:
         if (name := asked.lower()) in self.speakers:

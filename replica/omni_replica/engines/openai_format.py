@@ -2,6 +2,8 @@
 
 import base64
 import json
+import re
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
@@ -19,8 +21,16 @@ SAME_NAMES = (
 )
 
 
-def chat_fields(params: SamplingParams) -> Json:
-    fields = {name: value for name, value in params.given().items() if name in SAME_NAMES}
+CHAT_HINTS = ("reasoning_effort", "verbosity", "service_tier")
+
+
+def template_hints(chat_template: object) -> tuple[str, ...]:
+    """The hints that a chat template reads. vLLM tells it of the effort through either variable."""
+    return ("reasoning_effort",) if re.search("reasoning_effort|enable_thinking", str(chat_template)) else ()
+
+
+def chat_fields(params: SamplingParams, hints: Collection[str] = ()) -> Json:
+    fields = {name: value for name, value in params.given().items() if name in SAME_NAMES or name in hints}
     if not params.tools:  # Servers refuse the other tool fields without `tools`.
         for name in (
             "tools",

@@ -241,7 +241,8 @@ class Attempt:
 
     def _report_progress(self, progress: Progress) -> None:
         packed = packing.pack_progress(progress)
-        if (size := len(packed.checkpoint or b"")) > self._environment.max_output_bytes:
+        size = len(packed.checkpoint or b"") + len(packed.preview.data if packed.preview else b"")
+        if size > self._environment.max_output_bytes:
             raise _too_large(size)
         self._environment.reports.put(messages.Progressed(self._slot, packed), is_urgent=False)
 

@@ -41,7 +41,9 @@ def pack_progress(progress: Progress) -> Progress:
     done, total = int(progress.done), int(progress.total)
     if not 0 <= done <= total < 2**63:
         raise ValueError(f"progress cannot be {done} of {total}")
-    return Progress(done, total, checkpoint)
+    if not isinstance(progress.preview, Image | None):
+        raise TypeError(f"a preview must be an Image, not {type(progress.preview).__name__}")
+    return Progress(done, total, checkpoint, progress.preview and Image(bytes(progress.preview.data)))
 
 
 def weigh(output: Any) -> int:

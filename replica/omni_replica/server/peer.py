@@ -62,10 +62,12 @@ class Peer:
             output.weight += emitted.weight
 
     def set_progress(self, attempt: int, progress: Progress) -> None:
-        """Only the latest progress is sent, together with the latest checkpoint."""
+        """Only the latest progress is sent, together with the latest checkpoint and preview."""
         output = self.output(attempt)
         if progress.checkpoint is None and output.progress:
             progress = replace(progress, checkpoint=output.progress.checkpoint)
+        if progress.preview is None and output.progress:
+            progress = replace(progress, preview=output.progress.preview)
         output.progress = progress
 
     def flush(self, others: wire.OtherHeads) -> list[bytearray]:

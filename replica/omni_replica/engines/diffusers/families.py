@@ -80,6 +80,13 @@ class Family(ABC):
     def predict(self, latents: Any, timesteps: Any, *embeddings: Any) -> Any: ...
 
     @abstractmethod
+    def add_noise(self, scheduler: Any, timestep: Any, latents: Any, noise: Any) -> Any: ...
+
+    @abstractmethod
+    def estimate(self, scheduler: Any, timestep: Any, network_input: Any, predicted: Any) -> Any:
+        """The latents without any noise, as one prediction has them."""
+
+    @abstractmethod
     def _length(self, prompts: Prompts) -> int:
         """The `length` that `_encode` needs to read these prompts whole.
 
@@ -117,6 +124,20 @@ class StableDiffusion(Family):
 
     def predict(self, latents: Any, timesteps: Any, *embeddings: Any) -> Any:
         return self.pipeline.unet(latents, timesteps, *embeddings, return_dict=False)[0]
+
+    def add_noise(self, scheduler: Any, timestep: Any, latents: Any, noise: Any) -> Any:
+        return scheduler.add_noise(latents, noise, timestep[None])
+
+    def estimate(self, scheduler: Any, timestep: Any, network_input: Any, predicted: Any) -> Any:
+        alphas = scheduler.alphas_cumprod
+        alpha = float(alphas[min(max(round(float(timestep)), 0), len(alphas) - 1)])
+        signal, noise = alpha**0.5, (1 - alpha) ** 0.5
+        match scheduler.config.get("prediction_type"):
+            case "sample":
+                return predicted
+            case "v_prediction":
+                return signal * network_input - noise * predicted
+        return (network_input - noise * predicted) / signal
 
     def _length(self, prompts: Prompts) -> int:
         return self._windows.needed(prompts)
@@ -162,6 +183,12 @@ class StableDiffusion3(Family):
 
     def predict(self, latents: Any, timesteps: Any, *embeddings: Any) -> Any:
         return self.pipeline.transformer(latents, *embeddings, timesteps, return_dict=False)[0]
+
+    def add_noise(self, scheduler: Any, timestep: Any, latents: Any, noise: Any) -> Any:
+        return scheduler.scale_noise(latents, timestep[None], noise)
+
+    def estimate(self, scheduler: Any, timestep: Any, network_input: Any, predicted: Any) -> Any:
+        return network_input - float(timestep) / scheduler.config.num_train_timesteps * predicted
 
     def _length(self, prompts: Prompts) -> int:
         """With a T5, it does not matter that the two CLIP encoders see only the start of a prompt."""

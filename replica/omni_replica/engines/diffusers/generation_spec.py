@@ -9,6 +9,7 @@ import PIL.Image
 
 from omni_pipeline import InvalidRequest
 from omni_replica import Request
+from omni_replica.engines.diffusers.masks import read_mask
 
 ARGUMENTS = ("negative_prompt", "num_inference_steps", "guidance_scale", "strength", "num_frames")
 """The sampling parameters that have the same name in diffusers."""
@@ -74,22 +75,34 @@ class GenerationSpec:
     """Arguments for the pipeline's call. Any others keep the pipeline's defaults."""
     image: PIL.Image.Image | None = None
     """The input image, already resized to `size`."""
+    mask: PIL.Image.Image | None = None
+    """White where `image` is to be repainted."""
 
     @classmethod
     def of(cls, request: Request, sizes: Sizes) -> "GenerationSpec":
         """Blocks while it decodes the input image, if there is one."""
-        params, image = request.params, None
+        params, image, mask = request.params, None, None
         size = sizes.read(params.size) if params.size else None
         if images := request.whole_prompt.latest_images:
             if len(images) > 1:
                 raise InvalidRequest(f"image: it takes one image, not {len(images)}", param="image")
             image = images[0].to_pil()
             size = size or sizes.fit(*image.size)
+            if params.mask:
+                mask = read_mask(params.mask, image.size).resize(size, PIL.Image.Resampling.BILINEAR)
             image = image.resize(size, PIL.Image.Resampling.LANCZOS)
+        elif params.mask:
+            raise InvalidRequest("mask: it needs an image to edit", param="mask")
         elif "strength" in request.asked:
             raise InvalidRequest("strength: it needs an image to start from", param="strength")
         given = {name: value for name in ARGUMENTS if (value := getattr(params, name)) is not None}
-        return cls(request.seed, size, given, image)
+        return cls(request.seed, size, given, image, mask)
+
+    def with_unmasked_pixels(self, picture: PIL.Image.Image) -> PIL.Image.Image:
+        """Puts back the pixels outside the mask, which a trip through the VAE has changed a little."""
+        if self.image is None or self.mask is None:
+            return picture
+        return PIL.Image.composite(picture.resize(self.image.size), self.image, self.mask)
 
     def generator(self) -> Any:
         """A CPU generator, so that a seed gives the same noise on every device."""

@@ -2,7 +2,7 @@
 
 import inspect
 import pkgutil
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -131,13 +131,24 @@ class Model:
 
     def for_images(self) -> Any:
         """The same networks as a pipeline that starts from an image, or None if diffusers has none."""
+        from diffusers.pipelines.auto_pipeline import AUTO_IMAGE2IMAGE_PIPELINES_MAPPING
+
+        return self._pipeline_taking("image", AUTO_IMAGE2IMAGE_PIPELINES_MAPPING)
+
+    def for_masks(self) -> Any:
+        """The same networks as a pipeline that repaints a part of an image, or None if diffusers has none."""
+        from diffusers.pipelines.auto_pipeline import AUTO_INPAINT_PIPELINES_MAPPING
+
+        return self._pipeline_taking("mask_image", AUTO_INPAINT_PIPELINES_MAPPING)
+
+    def _pipeline_taking(self, argument: str, kinds: Mapping[str | None, Any]) -> Any:
         from diffusers.pipelines import auto_pipeline as auto
 
         pipeline = self.pipeline
-        if "image" in inspect.signature(pipeline.__call__).parameters:
+        if argument in inspect.signature(pipeline.__call__).parameters:
             return pipeline
         families = {kind: family for family, kind in auto.AUTO_TEXT2IMAGE_PIPELINES_MAPPING.items()}
-        if (kind := auto.AUTO_IMAGE2IMAGE_PIPELINES_MAPPING.get(families.get(type(pipeline)))) is None:
+        if (kind := kinds.get(families.get(type(pipeline)))) is None:
             return None
         # from_pipe would convert every network to one dtype, which quantized ones refuse.
         known = dict(pipeline.config) | pipeline.components

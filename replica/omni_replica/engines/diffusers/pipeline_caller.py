@@ -24,8 +24,9 @@ from omni_replica.toolkit.step_loop import DeviceThread, StepJob, StepLoop
 
 _WAIT_FOR_OTHERS_S = 0.02
 _FROM_IMAGE = re.compile("Img2Img|ImageTo|Image2|Pix2Pix|Upscale|Inpaint|Edit")
+_NEEDS_A_MASK = re.compile("Inpaint|Fill")
 _NOT_EXTRA = {"prompt", "image", "width", "height", "generator", "output_type", "return_dict", "batch_size"}
-_NOT_EXTRA |= {"num_images_per_prompt", "num_videos_per_prompt", *ARGUMENTS}
+_NOT_EXTRA |= {"num_images_per_prompt", "num_videos_per_prompt", "mask_image", *ARGUMENTS}
 _QWEN_IMAGE_LENGTH = 1024
 """The tokenizer's limit. By default the pipeline then drops all tokens after 512, and it never pads."""
 
@@ -43,8 +44,8 @@ class _Call:
 class PipelineCaller:
     def __init__(self, model: Model, device: DeviceThread, max_batch: int, output_type: str) -> None:
         self._for_text, self._for_images = model.pipeline, model.for_images()
-        self.running = model.pipeline
-        pipelines = {self._for_text, self._for_images} - {None}
+        self._for_masks, self.running = model.for_masks(), model.pipeline
+        pipelines = {self._for_text, self._for_images, self._for_masks} - {None}
         self.parameters = {name for pipeline in pipelines for name in call_parameters(pipeline)}
         if guidance.takes_scale_as_true_scale(model.pipeline):
             self.parameters.add("guidance_scale")
@@ -74,7 +75,9 @@ class PipelineCaller:
         yield job.result
 
     def _prepare(self, request: Request, spec: GenerationSpec) -> _Call:
-        pipeline = self._for_images if spec.image else self._for_text
+        pipeline = self._for_masks if spec.mask else self._for_images if spec.image else self._for_text
+        if pipeline is None and spec.mask:
+            raise InvalidRequest("mask: this model cannot repaint a part of an image", param="mask")
         if pipeline is None:
             raise InvalidRequest("image: this model cannot start from an image", param="image")
         takes, extra = call_parameters(pipeline), request.params.extra or {}
@@ -82,6 +85,8 @@ class PipelineCaller:
             raise InvalidRequest(f"extra: {unknown('argument', name, sorted(allowed))}", param="extra")
         if not spec.image and _needs_an_image(pipeline):
             raise InvalidRequest("image: this model needs an image to start from", param="image")
+        if not spec.mask and "mask_image" in takes and _NEEDS_A_MASK.search(type(pipeline).__name__):
+            raise InvalidRequest("mask: this model needs one, to show what to repaint", param="mask")
         prompts = Prompts(request)
         shared = spec.arguments | extra | prompts.texts | frame_arguments(pipeline, request)
         shared = self._length_arguments(pipeline, prompts) | guidance.with_guidance(
@@ -109,6 +114,7 @@ class PipelineCaller:
             "prompt": shared.pop("prompt"),
             "negative_prompt": shared.pop("negative_prompt", None),
             "image": spec.image,
+            "mask_image": spec.mask,
             "generator": spec.generator(),
         }
         return _Call(

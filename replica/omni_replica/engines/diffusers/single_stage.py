@@ -7,9 +7,10 @@ from typing import Annotated, Any
 
 import PIL.Image
 from msgspec import Meta
+from msgspec.structs import replace
 
 from omni_pipeline import Chunk, InvalidRequest, Progress, Video
-from omni_pipeline.errors import StageFailed
+from omni_pipeline.errors import ModerationBlocked, StageFailed
 from omni_pipeline.media import images
 from omni_replica import Request, Stage
 from omni_replica.engines.diffusers.families import family_of
@@ -18,7 +19,7 @@ from omni_replica.engines.diffusers.generation_spec import ARGUMENTS, Generation
 from omni_replica.engines.diffusers.model import CacheBackend, Model, Offload
 from omni_replica.engines.diffusers.pipeline_caller import PipelineCaller
 from omni_replica.engines.diffusers.prompts import Prompts
-from omni_replica.engines.diffusers.stepper import Stepper
+from omni_replica.engines.diffusers.stepper import Preview, Stepper
 from omni_replica.toolkit.step_loop import DeviceThread
 from omni_replica.toolkit.weights import Dtype
 
@@ -28,7 +29,7 @@ Interval = Annotated[float, Meta(ge=0)]
 
 class _SingleStage(Stage):
     recovery = "continue"
-    honours: tuple[str, ...] = (*ARGUMENTS, "size", "extra")
+    honours: tuple[str, ...] = (*ARGUMENTS, "size", "mask", "extra")
     _output_type = "pil"
     _default_batch = 4
 
@@ -84,6 +85,7 @@ class _SingleStage(Stage):
             self._caller = caller = PipelineCaller(loaded, self._device, batch, self._output_type)
             unsupported = set(ARGUMENTS) - caller.parameters
             unsupported |= set() if "width" in caller.parameters else {"size"}
+            unsupported |= {"partial_images"} | (set() if "mask_image" in caller.parameters else {"mask"})
             if cache_backend:
                 loaded.enable_cache(
                     cache_backend, cache_config or {}, lambda: caller.running.current_timestep
@@ -104,34 +106,45 @@ class _SingleStage(Stage):
         spec = await asyncio.to_thread(GenerationSpec.of, request, self._sizes)
         async with aclosing(await self._start(request, spec)) as steps:
             async for step in steps:
-                yield step if isinstance(step, Progress) else await self._finish(request, step)
+                if isinstance(step, Preview):
+                    yield await self._preview(request, spec, step)
+                else:
+                    yield step if isinstance(step, Progress) else await self._finish(request, spec, step)
 
     async def _start(self, request: Request, spec: GenerationSpec) -> AsyncGenerator[Any, None]:
         if self._family is None:
             return self._caller.call(request, spec)
         (encoded,) = await self._device.run(self._family.encode, [Prompts(request)])
-        return self._stepper.denoise(request, spec, encoded)
+        previews = request.params.partial_images if "partial_images" in self.honours else None
+        return self._stepper.denoise(request, spec, encoded, previews or 0)
 
-    async def _finish(self, request: Request, result: Any) -> Any:
+    async def _preview(self, request: Request, spec: GenerationSpec, preview: Preview) -> Progress:
+        """A preview that the safety checker rejects is left out. Only the finished image fails a request."""
+        try:
+            return replace(preview.progress, preview=await self._finish(request, spec, preview.latents))
+        except ModerationBlocked:
+            return preview.progress
+
+    async def _finish(self, request: Request, spec: GenerationSpec, result: Any) -> Any:
         raise NotImplementedError
 
 
 class Images(_SingleStage):
-    honours = (*_SingleStage.honours, "output_format")
+    honours = (*_SingleStage.honours, "output_format", "partial_images")
 
-    async def _finish(self, request: Request, result: Any) -> Any:
+    async def _finish(self, request: Request, spec: GenerationSpec, result: Any) -> Any:
         if self._family:
             result = await self._device.run(self._family.decode, result)
         if not isinstance(result, PIL.Image.Image):
             raise StageFailed('this model does not make images; for a video model, set "task: video"')
-        return await as_file(request, result)
+        return await as_file(request, await asyncio.to_thread(spec.with_unmasked_pixels, result))
 
 
 class Videos(_SingleStage):
     honours = (*_SingleStage.honours, "fps")
     _default_batch = 1
 
-    async def _finish(self, request: Request, result: Any) -> Any:
+    async def _finish(self, request: Request, spec: GenerationSpec, result: Any) -> Any:
         if not isinstance(result, list):
             raise StageFailed('this model does not make videos; leave out "task: video"')
         rate = frame_rate(self._caller.running, request)
@@ -141,7 +154,7 @@ class Videos(_SingleStage):
 class Latents(_SingleStage):
     _output_type = "latent"
 
-    async def _finish(self, request: Request, result: Any) -> Any:
+    async def _finish(self, request: Request, spec: GenerationSpec, result: Any) -> Any:
         return Chunk(items=(result if self._family else result[None],))
 
 

@@ -3,8 +3,11 @@
 import copy
 import logging
 import time
+from collections import deque
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 from omni_pipeline import InvalidRequest, Progress
@@ -12,6 +15,7 @@ from omni_replica import Request
 from omni_replica.engines.diffusers.families import Encoded, Family
 from omni_replica.engines.diffusers.generation_spec import GenerationSpec, call_parameters
 from omni_replica.engines.diffusers.guidance import unread_negative_prompt
+from omni_replica.engines.diffusers.masks import KeptLatents
 from omni_replica.payload.tensors import build
 from omni_replica.toolkit.cuda_graphs import GraphedFunction
 from omni_replica.toolkit.step_loop import DeviceThread, StepJob, StepLoop
@@ -19,6 +23,14 @@ from omni_runtime.logs import about
 from omni_wire.items import pack_item, unpack_item
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Preview:
+    """What the finished latents look like from an earlier step."""
+
+    progress: Progress
+    latents: Any
 
 
 class Sample:
@@ -33,7 +45,8 @@ class Sample:
             raise unread_negative_prompt()
         rows = (encoded["negative"], encoded["prompt"]) if self.guidance > 1 else (encoded["prompt"],)
         self.rows = [tuple(tensor.to(device, dtype) for tensor in row) for row in rows]
-        self._generator = spec.generator()
+        self._family, self._generator = family, spec.generator()
+        self._kept: KeptLatents | None = None
         self._scheduler = scheduler = copy.deepcopy(pipeline.scheduler)
         self._step_arguments = family.step_arguments(self._generator)
         try:
@@ -51,9 +64,12 @@ class Sample:
             if self.steps < 1:
                 raise InvalidRequest("strength: it is too low to leave any step to run", param="strength")
             pixels = own.image_processor.preprocess(spec.image)
-            self.latents = own.prepare_latents(
-                pixels, self.timesteps[:1], 1, 1, dtype, device, self._generator
-            )
+            if spec.mask:
+                self.latents, self._kept = self._begin_inpainting(own, pixels, spec.mask, asked["strength"])
+            else:
+                self.latents = own.prepare_latents(
+                    pixels, self.timesteps[:1], 1, 1, dtype, device, self._generator
+                )
         # A scheduler looks its timestep up in tables, which would wait for the GPU if it were there.
         self._host_timesteps = self.timesteps.cpu()
         if hasattr(scheduler, "alphas_cumprod") and self._host_timesteps.max() >= len(
@@ -64,6 +80,28 @@ class Sample:
         self._at_start = dict(vars(scheduler))
         self.position = 0
         self.saved_at = time.monotonic()
+        self.previews: deque[Preview] = deque()
+        self._previewed_steps: set[int] = set()
+
+    def _begin_inpainting(
+        self, pipeline: Any, pixels: Any, mask: Any, strength: float
+    ) -> tuple[Any, KeptLatents]:
+        model = self._family.model
+        latents, noise, clean = pipeline.prepare_latents(
+            *(1, model.denoiser.config.in_channels, *self.size[::-1], model.dtype, model.device),
+            self._generator,
+            image=pixels,
+            timestep=self.timesteps[:1],
+            is_strength_max=strength == 1,
+            return_noise=True,
+            return_image_latents=True,
+        )
+        return latents, KeptLatents(pipeline.mask_processor.preprocess(mask), clean, noise)
+
+    def plan_previews(self, count: int) -> None:
+        """Spreads them evenly over the steps before the last."""
+        steps = {self.steps * number // (count + 1) for number in range(1, count + 1)}
+        self._previewed_steps = {step for step in steps if step > self.steps_done}
 
     @property
     def is_finished(self) -> bool:
@@ -84,10 +122,19 @@ class Sample:
             unguided, guided = predicted.chunk(2)
             predicted = unguided + self.guidance * (guided - unguided)
         timestep = self._host_timesteps[self.position]
+        network_input = self.network_input() if self._previewed_steps else None
         self.latents = self._scheduler.step(
             predicted, timestep, self.latents, **self._step_arguments, return_dict=False
         )[0]
         self.position += 1
+        if self._kept:
+            later = self._host_timesteps[self.position :]
+            add_noise = partial(self._family.add_noise, self._scheduler, later[0]) if len(later) else None
+            self.latents = self._kept.restore(self.latents, add_noise)
+        if self.steps_done in self._previewed_steps:
+            self._previewed_steps.remove(self.steps_done)
+            estimate = self._family.estimate(self._scheduler, timestep, network_input, predicted)
+            self.previews.append(Preview(Progress(self.steps_done, self.steps), estimate))
 
     def save(self) -> bytes | None:
         """Returns a checkpoint, or None if the scheduler's state is not plain data."""
@@ -117,16 +164,16 @@ class Stepper:
     ) -> None:
         self._family, self._device, self._max_batch = family, device, max_batch
         self._checkpoint_s = checkpoint_s
-        self._for_images: Any = None
+        self._for_images, self._for_masks = cache(family.model.for_images), cache(family.model.for_masks)
         self._step_loop = StepLoop(device, self._advance, max_batch)
         self._graphs = (
             GraphedFunction(family.predict) if cuda_graphs and family.device.type == "cuda" else None
         )
 
     async def denoise(
-        self, request: Request, spec: GenerationSpec, encoded: Encoded
+        self, request: Request, spec: GenerationSpec, encoded: Encoded, previews: int = 0
     ) -> AsyncGenerator[Any, None]:
-        """Yields each Progress, and finally the latents."""
+        """Yields each Progress and Preview, and finally the latents."""
         sample = await self._device.run(self._begin, spec, encoded, request.checkpoint)
         if sample.position:
             log.info(
@@ -136,11 +183,16 @@ class Stepper:
                 sample.steps,
                 extra=about(request.id),
             )
+        sample.plan_previews(previews)
         job = StepJob(sample, request)
         group = sample.size, tuple(each.shape for each in sample.rows[0])
         async with aclosing(self._step_loop.run(job, group)) as steps:
             async for progress in steps:
+                while sample.previews:
+                    yield sample.previews.popleft()
                 yield progress
+        for preview in sample.previews:  # The last steps were taken while an earlier one was decoded.
+            yield preview
         yield job.result
 
     def warm_up(self) -> None:
@@ -157,7 +209,7 @@ class Stepper:
     def _begin(self, spec: GenerationSpec, encoded: Encoded, checkpoint: bytes | None) -> Sample:
         pipeline = self._family.pipeline
         if spec.image:
-            pipeline = self._for_images = self._for_images or self._family.model.for_images()
+            pipeline = self._for_masks() if spec.mask else self._for_images()
         sample = Sample(self._family, pipeline, spec, encoded)
         if checkpoint:
             sample.restore(checkpoint)

@@ -23,7 +23,7 @@ _PART_OF_A_CHARACTER = re.compile(r"bytes:((?:[ -\[\]-~]*\\x[0-9a-f]{2})+[ -\[\]
 class Chat(Upstream):
     """OpenAI's API cannot continue an answer, so a request cannot fail over once its output has been read."""
 
-    honours = (*openai_format.SAME_NAMES, "logprobs", "extra")
+    honours = (*openai_format.SAME_NAMES, *openai_format.CHAT_HINTS, "logprobs", "extra")
 
     async def run(self, request: Request) -> AsyncIterator[Chunk]:
         route, fields = await _route_and_fields(request)
@@ -47,7 +47,8 @@ class Chat(Upstream):
 
 
 async def _route_and_fields(request: Request) -> tuple[str, Json]:
-    prompt, fields = request.whole_prompt, openai_format.chat_fields(request.params)
+    prompt = request.whole_prompt
+    fields = openai_format.chat_fields(request.params, openai_format.CHAT_HINTS if prompt.messages else ())
     if prompt.messages:
         return "chat/completions", fields | {
             "messages": await asyncio.to_thread(openai_format.chat_messages, prompt)

@@ -36,7 +36,7 @@ class Rendered:
 
 class Generate(VllmStage):
     recovery: Recovery = "continue"
-    honours = (
+    honours: tuple[str, ...] = (
         *openai_format.SAME_NAMES,
         "logprobs",
         "prompt_logprobs",
@@ -64,11 +64,16 @@ class Generate(VllmStage):
         self._tokenizer = self.engine.get_tokenizer()
         self._logprobs = LogprobReader(self.engine.vllm_config, self._tokenizer)
         self._parses_tools = tool_call_parser is not None
+        template = load_chat_template(chat_template)
+        self._hints = openai_format.template_hints(
+            template or getattr(self._tokenizer, "chat_template", None)
+        )
+        self.honours = (*self.honours, *self._hints)
         self._renderer = OnlineRenderer(
             config,
             self.engine.renderer,
             request_logger=None,
-            chat_template=load_chat_template(chat_template),
+            chat_template=template,
             chat_template_content_format=chat_template_content_format,
             enable_auto_tools=self._parses_tools and enable_auto_tool_choice,
             tool_parser=tool_call_parser,
@@ -132,7 +137,7 @@ class Generate(VllmStage):
         elif prompt.messages:
             messages = openai_format.chat_messages(prompt)
         fields = openai_format.chat_fields(
-            replace(request.params, stop=None, max_tokens=None, min_tokens=None)
+            replace(request.params, stop=None, max_tokens=None, min_tokens=None), self._hints
         )
         chat = ChatCompletionRequest(messages=messages, stream=True, **fields)
         if not prompt.messages:
