@@ -66,8 +66,10 @@ async def test_sqlite_says_that_it_is_full_and_keeps_what_it_had(tmp_path, monke
     monkeypatch.setattr(sqlite3, "connect", connect_to_a_small_disk)
     async with open_store(f"sqlite:{tmp_path}/store.db\n").running() as store:
         await store.put("c", "k", SMALL, ROOMY)
-        with pytest.raises(Unavailable, match="is full"):
-            await store.put("c", "k", Record(1, b"", bytes(1 << 20)), ROOMY)
+        records = {"a": SMALL, "b": SMALL, "k": Record(1, b"", bytes(1 << 20)), "z": SMALL}
+        puts = (store.put("c", key, record, ROOMY) for key, record in records.items())
+        assert "is full" in str((await asyncio.gather(*puts, return_exceptions=True))[2])
+        assert list(await store.summaries("c")) == ["a", "b", "k", "z"]
         assert await store.get("c", "k") == SMALL
         with pytest.raises(InvalidRequest, match="UTF-8"):
             await store.get("c", "\udcff")

@@ -3,7 +3,8 @@
 import asyncio
 import sqlite3
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from omni_head.store.sqlite_tables import SCHEMA, SqliteTables
 _APPLICATION_ID = int.from_bytes(b"omni")
 _SCHEMA_VERSION = 1
 _LOCK_WAIT_S = 1.5
+_GROUP = 32
 _PROBLEMS = {sqlite3.SQLITE_BUSY: "is locked by another process", sqlite3.SQLITE_FULL: "is full"}
 
 
@@ -29,8 +31,7 @@ class SqliteBackend:
         try:
             return await (self._reader if isinstance(operation, Query) else self._writer).run(operation)
         except sqlite3.Error as error:
-            code = getattr(error, "sqlite_errorcode", 0) & 0xFF  # Errors of the module itself have none.
-            raise BackendError(_PROBLEMS.get(code, "cannot be read or written"), error) from None
+            raise BackendError(_PROBLEMS.get(_code_of(error), "cannot be read or written"), error) from None
         except OSError as error:
             raise BackendError("cannot be read or written", error) from None
 
@@ -40,15 +41,21 @@ class SqliteBackend:
 
 
 class _Connection:
-    """A connection and the thread that uses it. It opens the file when it is first needed."""
+    """A connection and the thread that uses it. It opens the file when it is first needed.
+
+    Operations that wait together share one transaction, and so one sync of the disk.
+    """
 
     def __init__(self, path: Path, begin: str) -> None:
         self._path, self._begin = path, begin
         self._thread = ThreadPoolExecutor(1, "store")
         self._database: sqlite3.Connection | None = None
+        self._waiting = deque[tuple[Operation, Future[Any]]]()
 
     async def run(self, operation: Operation) -> Any:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, self._transact, operation)
+        self._waiting.append((operation, result := Future[Any]()))
+        self._thread.submit(self._take_group)
+        return await asyncio.wrap_future(result)
 
     def close(self) -> None:
         self._thread.submit(self._close)
@@ -58,11 +65,33 @@ class _Connection:
         if self._database:
             self._database.close()
 
-    def _transact(self, operation: Operation) -> Any:
-        database = self._database = self._database or _open(self._path)
-        with database:
-            database.execute(self._begin)
-            return apply(operation, SqliteTables(database), time.time())
+    def _take_group(self) -> None:
+        taken = [self._waiting.popleft() for _ in range(min(len(self._waiting), _GROUP))]
+        if group := [
+            (operation, result) for operation, result in taken if result.set_running_or_notify_cancel()
+        ]:
+            self._transact(group)
+
+    def _transact(self, group: list[tuple[Operation, Future[Any]]]) -> None:
+        try:
+            database = self._database = self._database or _open(self._path)
+            with database:
+                database.execute(self._begin)
+                values = [apply(operation, SqliteTables(database), time.time()) for operation, _ in group]
+        except Exception as error:
+            for operation, result in group:
+                if len(group) == 1 or _code_of(error) == sqlite3.SQLITE_BUSY:
+                    result.set_exception(error)
+                else:  # One operation's failure must not be another's.
+                    self._transact([(operation, result)])
+        else:
+            for (_, result), value in zip(group, values, strict=True):
+                result.set_result(value)
+
+
+def _code_of(error: Exception) -> int:
+    """SQLite's primary result code, or 0 for an error that does not come from SQLite itself."""
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
 def _open(path: Path) -> sqlite3.Connection:
