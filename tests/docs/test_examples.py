@@ -38,6 +38,7 @@ SCALED, SCALE = block("scaling", "name: demo"), block("scaling", "omni-head scal
 CERTIFICATES = block("security", "openssl req")
 WATCH = [block("observability", words) for words in ("--otlp", "omni-head explain", "--watch")]
 SESSIONS = [
+    ([block("store", "sqlite:"), Block("", "sh", "curl localhost:8000/v1/audio/voices")], "uploaded_voices"),
     (WATCH, r"r2 came at .* ended ok[\s\S]*synthetic is ready[\s\S]*\"bottleneck\": null"),
     ([block("observability", "--log-stats")], "1 request: 1 ok"),
     (
@@ -74,6 +75,9 @@ NOT_RUN = {
     block("security", "--second-cluster-secret-file"): "tests/fleet/test_secret_change.py",
     block("security", "helm upgrade"): "make test-cluster",
     block("security", "docker compose up"): "needs a container engine",
+    block("store", "OMNI_STORE"): "make test-faults",
+    block("store", "docker compose"): "needs a container engine",
+    block("calls", "on_reconnecting"): "tests/calls/test_resumption.py",
     block("deploy", "helm install"): "make test-cluster",
     block("deploy", "nodeSelector"): "make test-cluster",
     block("deploy", "externalRules"): "needs prometheus-adapter",

@@ -1,6 +1,7 @@
 """One call, from its admission to its end: reads the client's events, and decides when to close."""
 
 import asyncio
+import time
 from collections.abc import Callable
 
 from omni_head.calls import client_events
@@ -10,6 +11,7 @@ from omni_head.calls.dialogue import CallConfig, Dialogue
 from omni_head.calls.events import CodedError, Events
 from omni_head.calls.held_memory import HeldMemory
 from omni_head.calls.input import Detectors
+from omni_head.calls.saved_calls import Holder, Resumed, SavedCall, SavedCalls
 from omni_head.calls.throttle import Throttle
 from omni_head.requests.decoders import decode
 from omni_head.requests.reply import Reply
@@ -29,6 +31,8 @@ class Call:
         pipeline: CallPipeline,
         detectors: Detectors,
         on_end: Callable[["Call"], None],
+        saved_calls: SavedCalls,
+        resumed: Resumed | None,
     ) -> None:
         self.id, self._config, self._pipeline, self._detectors = config.id, config, pipeline, detectors
         self.tenant = config.tenant
@@ -36,11 +40,14 @@ class Call:
         self._dialogue: Dialogue | None = None
         self._ending: asyncio.Future[tuple[CloseCode, str, OmniError | None]] = self._loop.create_future()
         self._is_draining = False
+        self._saved_calls, self._resumed = saved_calls, resumed
+        self._can_resume = True
 
     def discard(self) -> None:
         self._on_end(self)
 
     def hang_up(self) -> None:
+        self._can_resume = False
         self._end(CloseCode.NORMAL, "the call was hung up")
 
     def drain(self) -> None:
@@ -58,9 +65,17 @@ class Call:
         """Returns when the call has ended, and the channel is closed."""
         head, events = self._pipeline.head, Events(channel, self.id)
         memory = HeldMemory(head, self.tenant, self._on_out_of_memory)
-        dialogue = Dialogue(self._config, self._pipeline, self._detectors, events, memory, self._on_idle)
-        self._dialogue = dialogue
-        expiry = self._loop.call_later(head.pipeline.max_call_s, self._expire)
+        holder = Holder(self._resumed.holder.resumptions + 1 if self._resumed else 0, time.time_ns())
+        saved = SavedCall(self.tenant, self.id, holder, lambda: dialogue.snapshot(), self._on_taken_over)
+        dialogue: Dialogue = Dialogue(
+            self._config, self._pipeline, self._detectors, events, memory, self._on_idle, saved.note_change
+        )
+        self._dialogue, left_s = dialogue, head.pipeline.max_call_s
+        if self._resumed:
+            dialogue.restore(self._resumed.snapshot)
+            self._resumed, left_s = None, self._config.expires_at - time.time()
+        self._saved_calls.add(saved)
+        expiry = self._loop.call_later(left_s, self._expire)
         reading = asyncio.create_task(self._read(channel, dialogue, events))
         try:
             await asyncio.wait([self._ending])
@@ -69,15 +84,22 @@ class Call:
             code, reason, error = self._ending.result()
             expiry.cancel()
             reading.cancel()
-            dialogue.close(error)
+            last = dialogue.close(error)
+            self._saved_calls.end(saved, last if self._can_resume else None)
             memory.close()
             self._dialogue = None
             if error:
                 events.send_error(error)
             try:
-                await channel.close(code, reason)
+                await saved.wait_for_last_save()  # The client may reconnect as soon as it sees the close.
             finally:
-                self._on_end(self)
+                await self._close(channel, code, reason)
+
+    async def _close(self, channel: Channel, code: CloseCode, reason: str) -> None:
+        try:
+            await channel.close(code, reason)
+        finally:
+            self._on_end(self)
 
     async def _read(self, channel: Channel, dialogue: Dialogue, events: Events) -> None:
         try:
@@ -92,6 +114,8 @@ class Call:
                 if not is_audio:
                     await channel.wait_for_room(_UNSENT_BYTES)
             self._end(CloseCode.NORMAL, "")
+        except Overloaded as error:  # A resumed conversation does not fit.
+            self._end(CloseCode.TRY_AGAIN_LATER, "the head is out of memory", error)
         except Exception as error:
             events.send_error(error)
             self._end(CloseCode.INTERNAL_ERROR, "internal error; see the head's log")
@@ -121,7 +145,12 @@ class Call:
         if self._is_draining:
             self._end(CloseCode.SERVICE_RESTART, _RESTARTING)
 
+    def _on_taken_over(self) -> None:
+        problem = "the call was resumed on another connection"
+        self._end(CloseCode.NORMAL, problem, CodedError(problem, "session_resumed"))
+
     def _expire(self) -> None:
+        self._can_resume = False
         problem = (
             f"the call has reached its limit of {self._pipeline.head.pipeline.max_call_s:g} s (max_call_s)"
         )

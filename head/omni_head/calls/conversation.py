@@ -26,6 +26,17 @@ class Conversation:
         """Roughly the bytes that it holds."""
         self._events = events
 
+    def restore(self, conversation_id: str, entries: list[Entry]) -> None:
+        self.id, self.entries = conversation_id, entries
+        self.size = sum(entry.size for entry in entries)
+
+    def announce(self) -> None:
+        """Tells a client that has resumed the call which items it has."""
+        previous = None
+        for entry in self.entries:
+            self._events.send("conversation.item.done", previous_item_id=previous, item=entry.item)
+            previous = entry.id
+
     def find(self, item_id: str, param: str = "item_id", code: str = "item_not_found") -> Entry:
         for entry in reversed(self.entries):
             if entry.id == item_id:

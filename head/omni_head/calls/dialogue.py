@@ -17,6 +17,7 @@ from omni_head.calls.items import FunctionCall, FunctionCallOutput, Item, ItemRe
 from omni_head.calls.responder import Responder
 from omni_head.calls.response import Response
 from omni_head.calls.session import Session
+from omni_head.calls.snapshot import Snapshot
 from omni_head.calls.transcriber import Transcriber
 from omni_head.calls.turn_requests import TurnRequests
 from omni_head.calls.user_turns import UserTurns
@@ -49,8 +50,10 @@ class Dialogue:
         events: Events,
         memory: HeldMemory,
         on_idle: Callable[[], None],
+        on_edit: Callable[[], None],
     ) -> None:
-        """`on_idle` is called whenever no turn is under way."""
+        """`on_idle` is called whenever no turn is under way, and `on_edit` after each change."""
+        self._on_edit = on_edit
         self._config, self._session, self._pipeline = config, config.session, pipeline
         self._detectors, self._events, self._memory, self._on_idle = detectors, events, memory, on_idle
         requests = TurnRequests(pipeline, config.id, config.tenant)
@@ -75,6 +78,15 @@ class Dialogue:
     async def begin(self) -> None:
         self._pipeline.refresh_context()
         await self._apply(self._session, "session.created", None)
+        self._memory.grow_to(self._size)
+        self._conversation.announce()
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Call it before `begin`."""
+        self._conversation.restore(snapshot.conversation_id, snapshot.entries())
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot.of(self._session, self._config.expires_at, self._conversation)
 
     def drain(self) -> None:
         detection = self._session.audio.input.turn_detection
@@ -108,14 +120,19 @@ class Dialogue:
                 return min(self._size, 1 << 20) // 8
         return 0
 
-    def close(self, error: Exception | None) -> None:
-        """Stops all of the call's work. With `error`, the client is told that its responses have failed."""
+    def close(self, error: Exception | None) -> Snapshot:
+        """Stops all of the call's work, and returns what is left to resume.
+
+        With `error`, the client is told that its responses have failed.
+        """
         if error:
             self._responder.fail_all(error)
         self._turns.close()
         self._responder.close()
         self._transcriber.close()
+        last = self.snapshot()
         self._conversation.close()
+        return last
 
     async def handle(self, event: client.ClientEvent) -> None:
         if isinstance(event, client.AppendAudio):
@@ -262,6 +279,7 @@ class Dialogue:
         self._on_change()
 
     def _on_change(self) -> None:
+        self._on_edit()
         self._turns.answer_if_due()
         self._memory.shrink_to(self._size)
         if not self._is_in_a_turn:

@@ -16,7 +16,9 @@ from omni_pipeline.errors import Overloaded
 if TYPE_CHECKING:
     from omni_head.calls.call import Call
     from omni_head.calls.call_pipeline import CallPipeline
+    from omni_head.calls.dialogue import CallConfig
     from omni_head.calls.input import Detectors
+    from omni_head.calls.saved_calls import Resumed, SavedCalls
     from omni_head.calls.session import Session
 
 _LAST_EVENTS_S = 1.5
@@ -28,7 +30,9 @@ class Calls:
     def __init__(self, job_builder: JobBuilder, settings: CallSettings) -> None:
         self.settings, self._job_builder, self._head = settings, job_builder, job_builder.head
         self._shared: tuple[CallPipeline, Detectors] | None = None
-        self._open: dict[str, Call] = {}
+        self._saved: SavedCalls | None = None
+        self._open: set[Call] = set()
+        """A resumed call and its earlier connection are both here until that has closed."""
         self._tasks: set[asyncio.Task[None]] = set()
         self._none_is_open = asyncio.Event()
         self._draining = asyncio.create_task(self._drain())
@@ -43,17 +47,30 @@ class Calls:
 
     async def open(self, changes: Sequence[Json], tenant: Tenant, *, pcm_only: bool = False) -> "Call":
         """Raises Overloaded at the limit on calls, and Unavailable while the head drains."""
-        session, shared = await self.session(changes, pcm_only=pcm_only), await self._load()
-        from omni_head.calls.call import Call
+        session = await self.session(changes, pcm_only=pcm_only)
         from omni_head.calls.dialogue import CallConfig
 
-        if (speech := shared[1].speech) and speech.is_full:
-            raise Overloaded(f"this head cannot detect the turns of more than its {len(self._open)} calls")
-        self._head.admit_call(tenant.name)
         expires_at = int(time.time() + self._head.pipeline.max_call_s)
-        config = CallConfig(new_id("sess"), session, expires_at, pcm_only, tenant.name)
-        call = Call(config, *shared, self._forget)
-        self._open[call.id] = call
+        return await self._admit(CallConfig(new_id("sess"), session, expires_at, pcm_only, tenant.name), None)
+
+    async def resume(self, call_id: str, changes: Json, tenant: Tenant, *, pcm_only: bool = False) -> "Call":
+        """Like `open`, for a call in the store. Raises NotFound, or Unavailable if the store is away."""
+        pipeline, _ = await self._load()
+        from omni_head.calls.dialogue import CallConfig
+
+        resumed = await self._saved_calls().find(tenant.name, call_id)
+        session = pipeline.updated(resumed.snapshot.session(), changes, "session", pcm_only)
+        config = CallConfig(call_id, session, resumed.snapshot.expires_at, pcm_only, tenant.name)
+        return await self._admit(config, resumed)
+
+    async def _admit(self, config: "CallConfig", resumed: "Resumed | None") -> "Call":
+        pipeline, detectors = await self._load()
+        from omni_head.calls.call import Call
+
+        if detectors.speech and detectors.speech.is_full:
+            raise Overloaded(f"this head cannot detect the turns of more than its {len(self._open)} calls")
+        self._head.admit_call(config.tenant)
+        self._open.add(call := Call(config, pipeline, detectors, self._forget, self._saved_calls(), resumed))
         self._none_is_open.clear()
         return call
 
@@ -63,14 +80,14 @@ class Calls:
 
     def hang_up(self, call_id: str, tenant: str) -> bool:
         """False if this head has no such call of this tenant's."""
-        if (call := self._open.get(call_id)) is None or call.tenant != tenant:
-            return False
-        call.hang_up()
-        return True
+        calls = [call for call in self._open if (call.id, call.tenant) == (call_id, tenant)]
+        for call in calls:
+            call.hang_up()
+        return bool(calls)
 
     async def close(self) -> None:
         self._draining.cancel()
-        for call in self._open.values():
+        for call in self._open:
             call.shut_down()
         if self._open:
             closed = asyncio.create_task(self._none_is_open.wait())
@@ -78,19 +95,28 @@ class Calls:
             closed.cancel()
         for task in self._tasks:
             task.cancel()
+        if self._saved:
+            self._saved.close()
         for each in self._shared or ():
             each.close()
 
     async def _drain(self) -> None:
         await self._head.drain_began.wait()
-        for call in self._open.values():
+        for call in self._open:
             call.drain()
 
     def _forget(self, call: "Call") -> None:
-        if self._open.pop(call.id, None):
+        if call in self._open:
+            self._open.remove(call)
             self._head.release_call(call.tenant)
         if not self._open:
             self._none_is_open.set()
+
+    def _saved_calls(self) -> "SavedCalls":
+        from omni_head.calls.saved_calls import SavedCalls
+
+        self._saved = self._saved or SavedCalls(self._head.store)
+        return self._saved
 
     async def _load(self) -> "tuple[CallPipeline, Detectors]":
         if self._shared is None:

@@ -55,13 +55,16 @@ async def connect(exchange: Exchange) -> web.StreamResponse:
 async def open_call(exchange: Exchange, *, session: Json | None = None, pcm_only: bool = False) -> "Call":
     """Checks the caller, and admits a call.
 
-    Its settings come from the client secret, then from the URL, and then from `session`.
+    Its settings come from the client secret, then from the URL, and then from `session`. A resumed call's
+    own settings take the place of the first two.
     """
     granted, query = await exchange.check_call(), exchange.http.query
     if "call_id" in query:
         raise InvalidRequest("call_id: a second connection to a call is not supported", param="call_id")
     if query.get("intent", "transcription") != "transcription":
         raise InvalidRequest('intent: the only intent is "transcription"', param="intent")
+    if call_id := query.get("session_id"):
+        return await exchange.calls.resume(call_id, session or {}, exchange.tenant, pcm_only=pcm_only)
     # With an intent, clients name one of OpenAI's transcription models, and any name will do for that.
     from_url = {"type": "transcription"} if "intent" in query else {"model": query.get("model")}
     return await exchange.calls.open([granted, from_url, session or {}], exchange.tenant, pcm_only=pcm_only)
