@@ -82,9 +82,9 @@ class HoldsTheGil(Stage):
         yield "after"
 
 
-class ReturnsADict(Stage):
+class ReturnsANumber(Stage):
     def run(self, request):
-        return {"text": "not what a text stage should emit"}
+        return 7
 
 
 class PassesOn(Stage):

@@ -267,5 +267,5 @@ async def test_a_parameter_is_refused_unless_some_stage_obeys_it(cluster):
 
 
 async def test_output_of_the_wrong_kind_is_an_error_and_not_an_empty_answer(cluster):
-    head = await cluster.by_hand(custom("ReturnsADict"), each=1)
+    head = await cluster.by_hand(custom("ReturnsANumber"), each=1)
     assert "must emit a str" in (await head.stream()).error["message"]

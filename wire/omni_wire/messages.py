@@ -21,10 +21,10 @@ Version 3 added Welcome.voices, Attachment.video, and the parameters in PARAMS_S
 skip a video or such a parameter, so it is never given a request that has one.
 
 Version 4 added Chunk.words, the parameters in PARAMS_SINCE_4, Submit.spooled_samples,
-Output.wants_audio_from, Output.is_held_up and Done.queued_s.
+Submit.may_answer_in_json, Progress.preview, Output.wants_audio_from, Output.is_held_up and Done.queued_s.
 It also added Submit.cache_salt and Ping.waiting_weight."""
 
-PARAMS_SINCE_4 = ("word_timestamps", "translate")
+PARAMS_SINCE_4 = ("word_timestamps", "translate", "mask")
 PARAMS_SINCE_3 = ("voice_sample", "instructions", "task_type", "mm_processor_kwargs")
 
 OLDEST_PROTOCOL = 1
@@ -133,6 +133,8 @@ class Submit(_Message, frozen=True, tag=1):
     """Requests with different salts, which are those of different tenants, share no cached prompt."""
     spooled_samples: int = 0
     """The length of the prompt's audio, if the head has kept it. The attempt asks for one part at a time."""
+    may_answer_in_json: bool = False
+    """The caller takes this stage's text, so a dict or a list that is its only output is sent as JSON."""
 
 
 class Feed(_Message, frozen=True, tag=2):

@@ -52,6 +52,7 @@ class Feeder:
             playback.message(attempt.id, step.output == "audio", now) if playback else None,
             cache_salt,
             spooled_samples,
+            step.output == "text" and step.stage.task is None,  # Built-in engines are spared the cost.
         )
         self._send(attempt.replica, submit)
         for source in step.inputs:

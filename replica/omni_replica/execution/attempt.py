@@ -18,6 +18,7 @@ from omni_pipeline.errors import StageFailed, unknown
 from omni_replica.execution import messages
 from omni_replica.execution.errors import attempt_failure, engine_failure
 from omni_replica.execution.generators import Outputs
+from omni_replica.execution.json_answer import with_json_answer
 from omni_replica.execution.report_queue import ReportQueue
 from omni_replica.execution.turns import Turns
 from omni_replica.payload import packing
@@ -163,6 +164,8 @@ class Attempt:
         tokens = len(request.committed.token_ids)
         sample_rate = request.committed.audio.sample_rate if request.committed.audio else None
         outputs, can_resume, is_first = environment.run(request), True, True
+        if submit.may_answer_in_json:
+            outputs = with_json_answer(outputs, request)
         try:
             async for output in outputs:
                 if request.aborted:

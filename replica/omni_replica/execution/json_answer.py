@@ -1,7 +1,6 @@
 """Turns a last stage's dict or list into JSON text, which every caller can receive."""
 
 import asyncio
-from collections.abc import Callable
 from contextlib import aclosing
 from typing import Any
 
@@ -13,22 +12,22 @@ from omni_replica.execution.generators import Outputs
 from omni_replica.stage.request import Request
 
 
-def with_json_answer(run: Callable[[Request], Outputs]) -> Callable[[Request], Outputs]:
+async def with_json_answer(outputs: Outputs, request: Request) -> Outputs:
     """Only a stage's sole output is its answer. Beside any other, a dict or a list stays an item."""
-
-    async def outputs(request: Request) -> Outputs:
-        held, is_first = None, not request.committed
-        async with aclosing(run(request)) as produced:
-            async for output in produced:
-                if output is not None and not isinstance(output, Progress):
-                    if held is not None:
-                        yield held
-                    held, is_first = output if is_first and isinstance(output, dict | list) else None, False
-                yield None if output is held else output
-        if held is not None:
-            yield Chunk(await asyncio.to_thread(_as_json, held), items=(held,) if request.has_readers else ())
-
-    return outputs
+    held, is_first = None, not request.committed
+    async with aclosing(outputs):
+        async for output in outputs:
+            if output is None or isinstance(output, Progress):
+                yield output
+            elif is_first and isinstance(output, dict | list):
+                held, is_first = output, False
+            else:
+                if held is not None:
+                    yield held
+                held, is_first = None, False
+                yield output
+    if held is not None:
+        yield Chunk(await asyncio.to_thread(_as_json, held), items=(held,) if request.has_readers else ())
 
 
 def _as_json(answer: object) -> str:

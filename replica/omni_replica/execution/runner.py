@@ -11,7 +11,6 @@ from omni_replica.execution.attempt import Attempt, Environment
 from omni_replica.execution.batcher import Batcher
 from omni_replica.execution.errors import describe_error
 from omni_replica.execution.generators import as_generator, call
-from omni_replica.execution.json_answer import with_json_answer
 from omni_replica.execution.messages import Ended, Order, Report
 from omni_replica.execution.report_queue import ReportQueue
 from omni_replica.execution.threads import EngineThread
@@ -41,11 +40,9 @@ class Runner:
         self._stage = stage
         self._engine = engine
         self._reports = ReportQueue(asyncio.get_running_loop(), on_reports)
-        run = Batcher(stage, spec).run if defines(stage, "run_batch") else as_generator(stage.run)
-        may_answer_in_json = spec.final_output_type == "text" and spec.task is None  # Built-in ones never do.
         self._environment = Environment(
             stage,
-            with_json_answer(run) if may_answer_in_json else run,
+            Batcher(stage, spec).run if defines(stage, "run_batch") else as_generator(stage.run),
             engine.loop,
             store,
             fetcher,
