@@ -52,6 +52,8 @@ class ReplyWork:
             return error.with_traceback(None)
 
     def close(self, *, goes_on: bool) -> None:
+        if goes_on:
+            self._reply.hand_over()
         self._reply.close()
 
 
@@ -105,10 +107,14 @@ class LoopHost:
         return _OnlyVersion(self._head.pipeline) if pipeline == self._head.pipeline.name else None
 
     async def admit(self, place: Place, version: Version, job: Job) -> Work:
-        return (await self.submit(place, job))[2]
+        return (await self.submit(place, job, is_taken_over=True))[2]
 
-    async def submit(self, place: Place, job: Job) -> tuple[Job, Version, Work]:
+    async def submit(
+        self, place: Place, job: Job, *, is_taken_over: bool = False
+    ) -> tuple[Job, Version, Work]:
         reply = JobReply(self._head, lambda: self._on_news(place))
+        if is_taken_over:
+            reply.continues()
         try:
             await submission.start(reply, job)
         except BaseException:
