@@ -9,9 +9,10 @@ from omni_head.calls.audio_formats import PCM, AudioFormat
 from omni_head.calls.channel import Json
 from omni_head.calls.input import ServerVad, TurnDetection
 from omni_head.calls.items import Id
+from omni_head.requests.tools import MAX_TOOLS, Tool, ToolName, check_tool_names
 from omni_head.requests.validation import FrozenStrict, convert
 from omni_pipeline import InvalidRequest, SamplingParams, sampling
-from omni_pipeline.errors import brief, unknown
+from omni_pipeline.errors import brief
 
 MAX_SESSION_BYTES = 512 << 10
 
@@ -64,22 +65,6 @@ class AudioSettings(FrozenStrict, frozen=True):
     output: AudioOutput = AudioOutput()
 
 
-class Tool(FrozenStrict, frozen=True, kw_only=True):
-    type: Literal["function"] = "function"
-    name: Id
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-
-    def for_chat(self) -> Json:
-        function = {"name": self.name, "description": self.description, "parameters": self.parameters}
-        return {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
-
-
-class ToolName(FrozenStrict, frozen=True):
-    type: Literal["function"]
-    name: Id
-
-
 class TokenLimits(FrozenStrict, frozen=True):
     post_instructions: sampling.MaxTokens | None = None
 
@@ -104,7 +89,7 @@ class Session(FrozenStrict, frozen=True, kw_only=True):
     output_modalities: Annotated[Modalities, Meta(min_length=1, max_length=2)] = ("audio",)
     instructions: str = ""
     audio: AudioSettings = AudioSettings()
-    tools: Annotated[tuple[Tool, ...], Meta(max_length=512)] = ()
+    tools: Annotated[tuple[Tool, ...], Meta(max_length=MAX_TOOLS)] = ()
     tool_choice: Literal["none", "auto", "required"] | ToolName = "auto"
     parallel_tool_calls: bool | None = None
     max_output_tokens: sampling.MaxTokens | Literal["inf"] = "inf"
@@ -147,12 +132,8 @@ class Session(FrozenStrict, frozen=True, kw_only=True):
         return session
 
     def _check_tools(self, within: str) -> None:
-        names = {tool.name for tool in self.tools}
-        if len(names) < len(self.tools):
-            raise InvalidRequest(f"{within}.tools: two have the same name", param=f"{within}.tools")
-        if isinstance(self.tool_choice, ToolName) and self.tool_choice.name not in names:
-            problem = unknown("tool", self.tool_choice.name, names)
-            raise InvalidRequest(f"{within}.tool_choice: {problem}", param=f"{within}.tool_choice")
+        chosen = [self.tool_choice] if isinstance(self.tool_choice, ToolName) else []
+        check_tool_names(self.tools, chosen, f"{within}.")
         try:
             msgspec.msgpack.encode(self.tools)
         except OverflowError:
@@ -169,7 +150,7 @@ class Session(FrozenStrict, frozen=True, kw_only=True):
     def text_params(self) -> SamplingParams:
         choice: Any = self.tool_choice
         if isinstance(choice, ToolName):
-            choice = {"type": "function", "function": {"name": choice.name}}
+            choice = choice.for_chat()
         tools = () if choice == "none" else tuple(tool.for_chat() for tool in self.tools)
         return SamplingParams(
             max_tokens=None if self.max_output_tokens == "inf" else self.max_output_tokens,

@@ -12,7 +12,13 @@ from omni_runtime.logs import log_failure
 
 log = logging.getLogger(__name__)
 
+
+class PreviousResponseNotFound(errors.InvalidRequest):
+    code = "previous_response_not_found"
+
+
 _STATUS = {
+    PreviousResponseNotFound: 400,
     errors.InvalidRequest: 400,
     errors.ModerationBlocked: 400,
     Unauthorized: 401,

@@ -136,6 +136,10 @@ class Exchange:
         self._is_large = len(body) > SMALL_BYTES
         return await self.compute(parse_form, body, self.http.headers["Content-Type"], upload)
 
+    def count_input(self, size: int) -> None:
+        """Tells of input that came from elsewhere than the body, so that `compute` allows for its size."""
+        self._is_large = self._is_large or size > SMALL_BYTES
+
     async def compute(self, function: Callable[..., T], *arguments: Any) -> T:
         """Calls a function whose cost grows with the body's size: in a thread if the body is large."""
         if self._is_large:

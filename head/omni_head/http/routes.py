@@ -15,9 +15,12 @@ from omni_head.http.openai import (
     images,
     models,
     realtime,
+    videos,
     voices,
     webrtc,
 )
+from omni_head.http.openai.responses import routes as responses
+from omni_head.http.openai.responses.create import create as create_response
 from omni_head.http.page import routes as page
 from omni_head.http.speech_stream import connection as speech_stream
 from omni_pipeline.errors import NotFound, brief
@@ -27,10 +30,20 @@ Handler = Callable[..., Awaitable[web.StreamResponse]]
 
 ROUTES: list[tuple[str, str, Handler]] = [
     ("POST", "/v1/chat/completions", chat.chat),
+    ("POST", "/v1/responses", create_response),
+    ("GET", "/v1/responses/{response_id}", responses.retrieve),
+    ("DELETE", "/v1/responses/{response_id}", responses.delete),
+    ("POST", "/v1/responses/{response_id}/cancel", responses.cancel),
+    ("GET", "/v1/responses/{response_id}/input_items", responses.input_items),
     ("POST", "/v1/completions", completions.complete),
     ("POST", "/v1/embeddings", embeddings.embed),
     ("POST", "/v1/images/generations", images.generate),
     ("POST", "/v1/images/edits", images.edit),
+    ("POST", "/v1/videos", videos.create),
+    ("GET", "/v1/videos", videos.list_videos),
+    ("GET", "/v1/videos/{video_id}", videos.retrieve),
+    ("DELETE", "/v1/videos/{video_id}", videos.delete),
+    ("GET", "/v1/videos/{video_id}/content", videos.content),
     ("POST", "/v1/audio/speech", audio.speech),
     ("GET", "/v1/audio/speech/stream", speech_stream.connect),
     ("GET", "/v1/audio/voices", voices.list_voices),

@@ -93,7 +93,8 @@ class Stream:
         try:
             while piece is not None:
                 unsent += piece
-                if unsent and not self._reply.has_ended:  # After the end, the rest can go in one write.
+                # After the jobs' end, the rest can go in one write.
+                if unsent and not (self._reply.has_ended and self._reply.has_jobs):
                     await self.writer.write(unsent)
                     unsent, self._comment_due_at = b"", self._loop.time() + FIRST_COMMENT_S
                 piece = await anext(pieces, None)

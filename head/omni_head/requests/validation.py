@@ -27,11 +27,11 @@ def convert(value: Any, kind: type[T], *, within: str = "", strict: bool = True)
         raise _invalid(error, within) from None
 
 
-def decode_json(data: bytes | msgspec.Raw, decoder: msgspec.json.Decoder[T]) -> T:
+def decode_json(data: bytes | msgspec.Raw, decoder: msgspec.json.Decoder[T], within: str = "") -> T:
     try:
         return decoder.decode(data)
     except msgspec.ValidationError as error:
-        raise _invalid(error, "") from None
+        raise _invalid(error, within) from None
     except (ValueError, RecursionError) as error:
         raise InvalidRequest(f"the body is not valid JSON: {error}") from None
 

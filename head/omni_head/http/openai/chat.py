@@ -11,12 +11,12 @@ from omni_head.http import codecs
 from omni_head.http.exchange import Exchange
 from omni_head.http.json_response import JsonResponse
 from omni_head.http.openai.bodies import ChatBody, Parser, voice_name
-from omni_head.http.openai.envelope import Envelope, Json, TextEvents
+from omni_head.http.openai.envelope import Envelope, Json, TextEvents, logprob_entries
 from omni_head.requests import submission
 from omni_head.requests.job_builder import StageParams, params_for, with_speech_params
 from omni_head.requests.reply import Reply
 from omni_head.scheduling.job import Delivery
-from omni_pipeline import Audio, Chunk, InvalidRequest, Logprob, SamplingParams, ToolCall
+from omni_pipeline import Audio, Chunk, InvalidRequest, SamplingParams, ToolCall
 from omni_pipeline.route import Route
 
 _PARSER = Parser(ChatBody)
@@ -114,11 +114,7 @@ def _delta(chunk: Chunk) -> Json:
 
 
 def _logprobs(chunk: Chunk) -> Json | None:
-    def entry(token: Logprob) -> Json:
-        own = token.text.encode() if token.utf8 is None else token.utf8
-        return {"token": token.text, "logprob": token.logprob, "bytes": list(own)}
-
-    content = [entry(token) | {"top_logprobs": list(map(entry, token.top))} for token in chunk.logprobs]
+    content = logprob_entries(chunk)
     return {"content": content, "refusal": None} if content else None
 
 

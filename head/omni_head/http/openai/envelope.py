@@ -13,7 +13,7 @@ from omni_head.http.streaming import event, json_event
 from omni_head.requests.reply import Reply
 from omni_head.scheduling.job import Ending
 from omni_head.telemetry.reports import rounded
-from omni_pipeline import Chunk
+from omni_pipeline import Chunk, Logprob
 
 Json = dict[str, Any]
 _encode = msgspec.json.encode
@@ -61,6 +61,14 @@ class TextEvents:
             return self._before + _encode(text) + self._after
         texts = [_encode(chunk.text) for chunk in chunks if chunk.text]
         return b"".join((self._before, self._between.join(texts), self._after)) if texts else b""
+
+
+def logprob_entries(chunk: Chunk) -> list[Json]:
+    def entry(token: Logprob) -> Json:
+        own = token.text.encode() if token.utf8 is None else token.utf8
+        return {"token": token.text, "logprob": token.logprob, "bytes": list(own)}
+
+    return [entry(token) | {"top_logprobs": list(map(entry, token.top))} for token in chunk.logprobs]
 
 
 def metrics(body: Body, reply: Reply) -> Json:
