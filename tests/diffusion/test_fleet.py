@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 
+import av
 import PIL.Image
 import pytest
 
@@ -131,6 +132,17 @@ async def test_run_saves_a_video_model_as_mp4(cluster, model):
         "omni-head", "run", model("video"), "--prompt", "x", "--stage-overrides", overrides
     )
     assert run.returncode == 0 and (cluster.folder / "model.0.mp4").read_bytes()[4:8] == b"ftyp"
+
+
+@pytest.mark.filterwarnings("ignore:The Sora API:DeprecationWarning")
+async def test_a_video_model_serves_the_openai_video_routes(cluster, model):
+    videos = (await cluster.head(model("video"), up=1)).client().videos
+    asked = {"fps": 5, "num_inference_steps": 2, "seed": 1}
+    job = videos.create(prompt="x", size="32x16", seconds="1", extra_body=asked)
+    assert videos.poll(job.id, poll_interval_ms=50).status == "completed"
+    with av.open(io.BytesIO(videos.download_content(job.id).content)) as file:
+        assert [(frame.width, frame.height) for frame in file.decode()] == [(32, 16)] * 5
+        assert file.streams.video[0].average_rate == 5
 
 
 async def test_illustrate_uses_the_language_models_whole_output_as_its_prompt(model):

@@ -16,8 +16,9 @@ from omni_head.cli import main as head_command
 from omni_pipeline.config.sources import SPOKEN_QUESTION
 from omni_replica.cli import main as replica_command
 from omni_runtime.pipelines import load_pipeline
-from tests.cluster import Head, counting, custom, synthetic, until
+from tests.cluster import Head, counting, custom, free_port, synthetic, until
 from tests.docs.manual import BLOCKS, FOUND, Block, block, follow
+from tests.responses.fleet import FILM
 from tests.voices.stages import speech_stages
 
 START = block("README", "omni-head status")
@@ -53,6 +54,8 @@ SESSIONS = [
 ]
 UPLOAD, SPEECH_STREAM = block("voices", "audio_sample"), block("voices", "ws_connect")
 TENANTS_FILE, TENANTS = block("tenants", "name: support"), block("tenants", "--tenants")
+RESPOND, RESUME = block("responses", "Name a planet"), block("responses", "itertools.cycle")
+VIDEO = block("videos", "create_and_poll")
 ENTRY_POINT = block("adding-a-model", "entry-points")
 FRAGMENTS = {
     block("engines", "task: speech"): "name: a\nstages:\n",
@@ -92,6 +95,7 @@ NOT_RUN = {
         block("call-clients", words): "make test-calls"
         for words in ("import AsyncOpenAI", "RealtimeRunner", "pipecat", "RealtimeModel", "STT", "twilio_")
     },
+    **{block("responses", words): "make test-calls" for words in ("from agents", "litellm.responses")},
     block("call-clients", "<Connect>"): "needs Twilio",
     block("diffusion", "omni-head serve"): "needs a GPU",
     **{
@@ -152,6 +156,16 @@ async def test_an_uploaded_voice_and_streamed_text(cluster):
     assert "is deleted" in await follow(cluster, UPLOAD._replace(text=commands))
     assert (cluster.folder / "hello.mp3").stat().st_size > 500
     assert re.search(r"audio.start.*bytes of PCM.*session.done", await python(cluster, program), re.DOTALL)
+
+
+async def test_responses_and_a_video(cluster):
+    stage = synthetic(default_sampling_params={"max_tokens": 5}, final_output_type="text")
+    head = await cluster.head(cluster.pipeline(stage, FILM, name="chat"), up=2)
+    # Nothing listens on the second port, so the recipe must go back to the first.
+    program = (RESPOND.text + RESUME.text + VIDEO.text).replace("8000", str(head.port))
+    log = await python(cluster, program.replace("8001", str(free_port())))
+    assert log.count(counting(5)) == 2 and "\ncompleted" in log
+    assert b"a kite" in (cluster.folder / "kite.mp4").read_bytes()
 
 
 async def test_several_machines_on_one(cluster):

@@ -17,6 +17,7 @@ from omni_head import LoRARequest, Omni
 from omni_pipeline import InvalidRequest, SamplingParams
 from tests.calls.client import calling
 from tests.cluster import is_gone, until
+from tests.responses.checks import checked
 from tests.vllm.setting import MODEL, START_S, family, vllm
 
 pytestmark = pytest.mark.vllm
@@ -191,6 +192,24 @@ async def test_a_tool_is_called_in_a_call(head):
         await call.send("conversation.item.create", item=result)
         answered = await call.respond(max_output_tokens=2)
         assert answered["usage"]["input_tokens"] > asked["usage"]["input_tokens"] + 40
+
+
+def test_a_response_calls_a_tool_and_then_follows_a_schema(head):
+    responses, named = head.client().responses, {"type": "function", "name": "weather"}
+    asked = {"model": head.model, "max_output_tokens": 60, "temperature": 0}
+    tools = [named | {"parameters": CITY, "strict": True}]
+    first = checked(responses.create(input=QUESTION, tools=tools, tool_choice=named, stream=True, **asked))[
+        -1
+    ]
+    (call,) = first.response.output
+    assert (call.name, json.loads(call.arguments).keys()) == ("weather", {"city", "hot"})
+    second = responses.create(
+        input=[{"type": "function_call_output", "call_id": call.call_id, "output": "rain"}],
+        previous_response_id=first.response.id,
+        text={"format": {"type": "json_schema", "name": "city", "schema": CITY}},
+        **asked,
+    )
+    assert json.loads(second.output_text).keys() == {"city", "hot"}
 
 
 def test_a_tool_is_called_and_its_result_can_be_sent_back(head):
