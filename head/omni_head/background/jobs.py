@@ -1,7 +1,7 @@
 """The interface that adapters use. Every method takes the job's kind and tenant, and sees no other's jobs."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -76,7 +76,7 @@ class BackgroundJobs:
 
     async def follow(
         self, kind: str, tenant: str, job_id: str, after: int = -1
-    ) -> AsyncIterator[list[Event]]:
+    ) -> AsyncGenerator[list[Event], None]:
         """The events after that number, as they are stored, up to the last. Close it if you stop early."""
         self._readers += 1
         try:
