@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import signal
 import sqlite3
 from contextlib import asynccontextmanager, closing
@@ -170,7 +171,10 @@ async def test_only_its_tenant_resumes_a_call_and_the_old_head_cannot_undo_that(
         await call.add("first")
         await saved(url, call, 1, "a")
         assert [await refusal(each, call, "key-of-b") for each in (one, other)] == [404, 404]
-        one.process.send_signal(signal.SIGSTOP)
+        with closing(sqlite3.connect(cluster.folder / "store.db", PATIENCE_S)) as database:
+            database.execute("BEGIN IMMEDIATE")  # So that the head is not frozen with the file's lock.
+            one.process.send_signal(signal.SIGSTOP)
+            os.waitpid(one.process.pid, os.WUNTRACED)
         async with resuming(other, call, key) as resumed:
             await resumed.add("second")
             await resumed.add("third")

@@ -44,13 +44,15 @@ async def post(head, data=None, headers=SDP, path="/v1/realtime/calls", key=KEY,
 
 
 @contextlib.asynccontextmanager
-async def calling(head, session=openai.omit, **options):
+async def calling(head, session=openai.omit, query=None, **options):
     """The official client sends a raw offer, or a form if there is a session."""
     async with (
         contextlib.aclosing(WebRtcClient(**options)) as client,
         openai.AsyncOpenAI(base_url=f"{head.url}/v1", api_key=KEY, max_retries=0) as api,
     ):
-        created = await api.realtime.calls.create(sdp=await client.offer(), session=session)
+        created = await api.realtime.calls.create(
+            sdp=await client.offer(), session=session, extra_query=query
+        )
         await client.accept(created.text)
         client.api, client.session = api, (await client.next("session.created"))["session"]
         assert created.response.status_code == 201
@@ -80,6 +82,16 @@ async def retrieve(client, item_id):
 
 def udp_hosts(head):
     return [each.laddr.ip for each in psutil.Process(head.process.pid).net_connections("udp")]
+
+
+async def test_a_new_offer_resumes_a_call_and_ends_its_old_connection(head):
+    async with calling(head, {"type": "realtime", "instructions": "Be brief."}) as old:
+        ask(old, "count 1", output_modalities=["text"])
+        await old.next("response.done")
+        async with calling(head, query={"session_id": old.session["id"]}) as new:
+            assert new.session == old.session
+            assert (await new.next("conversation.item.done"))["item"]["content"][0]["text"] == "count 1"
+            assert (await old.next("error"))["error"]["code"] == "session_resumed"
 
 
 async def test_an_answer_is_played_whole_on_the_track_whatever_the_format(head):

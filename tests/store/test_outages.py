@@ -90,8 +90,9 @@ async def refusal(head):
     return body["error"]["message"]
 
 
-async def test_heads_share_an_sqlite_file_through_a_lock_a_full_disk_and_a_crash(cluster):
+async def test_heads_share_each_tenants_voices_through_a_lock_a_full_disk_and_a_crash(cluster):
     pipeline, file = cluster.pipeline(*speech_stages()), cluster.folder / "store.db"
+    (tenants := cluster.folder / "tenants.yaml").write_text("tenants: [{name: a, keys: [key-of-tenant-a]}]")
     head = await cluster.head(pipeline, "--store", "sqlite:store.db", up=2)
     flags = "--store", f"sqlite:{file}", "--worker-backend", "none"
     other = await cluster.head(pipeline, *flags, coordinator=head.coordinator, up=2)
@@ -107,6 +108,23 @@ async def test_heads_share_an_sqlite_file_through_a_lock_a_full_disk_and_a_crash
     other.process.kill()
     assert (await call(head, "GET", "/v1/audio/voices"))[1]["voices"] == ["ryan", "Vivian", "Ann"]
     assert await speaks_as_uploaded(head, "Ann")
+
+    env, as_a = {"OMNI_API_KEY": "default-key"}, {"Authorization": "Bearer key-of-tenant-a"}
+    keyed = await cluster.head(
+        pipeline, *flags, "--tenants", tenants, coordinator=head.coordinator, env=env, up=2
+    )
+    speech = {"input": "Hello.", "response_format": "pcm"}
+    assert (await upload(keyed, "Bo", headers=as_a))[0] == 200
+    assert (await call(keyed, "GET", "/v1/audio/voices", headers=as_a))[1]["voices"] == [
+        "ryan",
+        "Vivian",
+        "Bo",
+    ]
+    for voice, status in (("Bo", 200), ("Ann", 400)):
+        spoken = await call(keyed, "POST", "/v1/audio/speech", json=speech | {"voice": voice}, headers=as_a)
+        assert spoken[0] == status
+    assert (await call(keyed, "DELETE", "/v1/audio/voices/Ann", headers=as_a))[0] == 404
+    assert not await speaks_as_uploaded(head, "Bo")
 
 
 @pytest.mark.faults
