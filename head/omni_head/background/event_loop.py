@@ -107,13 +107,12 @@ class LoopHost:
         return _OnlyVersion(self._head.pipeline) if pipeline == self._head.pipeline.name else None
 
     async def admit(self, place: Place, version: Version, job: Job) -> Work:
-        return (await self.submit(place, job, is_taken_over=True))[2]
+        return (await self.submit(place, job))[2]
 
-    async def submit(
-        self, place: Place, job: Job, *, is_taken_over: bool = False
-    ) -> tuple[Job, Version, Work]:
-        reply = JobReply(self._head, lambda: self._on_news(place))
-        if is_taken_over:
+    async def submit(self, place: Place, job: Job) -> tuple[Job, Version, Work]:
+        """Also returns the job as it was submitted, and the version that runs it."""
+        reply = JobReply(self._head, lambda: self._on_news(place)).for_tenant(job.tenant)
+        if job.saved:
             reply.continues()
         try:
             await submission.start(reply, job)

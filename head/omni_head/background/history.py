@@ -1,5 +1,7 @@
 """Reads a job's batches in order: to continue the job, or to render its events."""
 
+from collections.abc import Iterator
+
 from msgspec.structs import replace
 
 from omni_head.background.formats import Batch, End, Summary
@@ -9,6 +11,8 @@ from omni_head.scheduling.saved import SavedRun
 from omni_pipeline import Chunk
 from omni_pipeline.config.spec import StageSpec
 from omni_pipeline.route import Step
+
+CHUNKS_AT_ONCE = 512
 
 
 class History:
@@ -47,23 +51,28 @@ class Rendering:
 
     def add(self, batch: Batch) -> list[Event]:
         if self._held is None:
-            return self._render(batch)
+            deliveries = [delivery for run in batch if (delivery := self._delivery(run))]
+            return self._number(self._renderer.render(deliveries)) if deliveries else []
         for run in batch:
             if self._steps[run.stage].output:
                 self._held.add(run)
         return []
 
+    def held_batches(self, end: End) -> Iterator[Batch]:
+        """Call it after the last batch. Gives the output of a job that does not stream, to be added in turn."""
+        held, self._held = self._held, None
+        if held is None or end.failure:
+            return
+        for run in map(held.run, self._steps):
+            last = max(len(run.chunks) - CHUNKS_AT_ONCE, 0)
+            for start in range(0, last, CHUNKS_AT_ONCE):
+                yield [SavedRun(run.stage, start, run.chunks[start : min(start + CHUNKS_AT_ONCE, last)])]
+            yield [replace(run, start=last, chunks=run.chunks[last:])]
+
     def end(self, end: End) -> tuple[list[Event], bytes]:
         """The last events, and the final record."""
-        events = []
-        if self._held is not None and end.failure is None:
-            events = self._render([self._held.run(stage) for stage in self._steps])
         result = self._renderer.end(end.outcome, end.at)
-        return events + self._number(result.events), result.body
-
-    def _render(self, batch: Batch) -> list[Event]:
-        deliveries = [delivery for run in batch if (delivery := self._delivery(run))]
-        return self._number(self._renderer.render(deliveries)) if deliveries else []
+        return self._number(result.events), result.body
 
     def _delivery(self, run: SavedRun) -> Delivery | None:
         step, progress, chunks, reason = self._steps[run.stage], run.progress, [], None

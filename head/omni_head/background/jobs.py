@@ -1,8 +1,9 @@
 """The interface that adapters use. Every method takes the job's kind and tenant, and sees no other's jobs."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping
-from contextlib import suppress
+import sys
+from collections.abc import AsyncGenerator, Iterator, Mapping
+from contextlib import contextmanager, suppress
 
 from msgspec.structs import replace
 
@@ -13,6 +14,7 @@ from omni_head.background.reader import Reader
 from omni_head.background.runner import Runner
 from omni_head.background.values import Event, Kind, StoredJob
 from omni_head.head import Head
+from omni_head.requests.reply import Reply
 from omni_head.scheduling.job import Job
 from omni_pipeline.errors import Unavailable
 
@@ -69,21 +71,18 @@ class BackgroundJobs:
         """The renderer's final record, however the job has ended. None until then."""
         if (await self.get(kind, tenant, job_id)).ended_at is None:
             return None
-        reader = self._reader(kind, tenant, job_id)
-        async for _ in reader.follow(after=1 << 62):
-            pass
+        with self._reading(kind, tenant, job_id) as reader:
+            async for _ in reader.follow(after=sys.maxsize):
+                pass
         return reader.result
 
     async def follow(
         self, kind: str, tenant: str, job_id: str, after: int = -1
     ) -> AsyncGenerator[list[Event], None]:
         """The events after that number, as they are stored, up to the last. Close it if you stop early."""
-        self._readers += 1
-        try:
-            async for events in self._reader(kind, tenant, job_id).follow(after):
+        with self._reading(kind, tenant, job_id) as reader:
+            async for events in reader.follow(after):
                 yield events
-        finally:
-            self._readers -= 1
 
     async def cancel(self, kind: str, tenant: str, job_id: str) -> StoredJob:
         """Does nothing to a job that has ended."""
@@ -115,8 +114,16 @@ class BackgroundJobs:
     def _has_writes_to_make(self) -> bool:
         return bool(self._runner.jobs) or self._runner.successor.is_taking
 
-    def _reader(self, kind: str, tenant: str, job_id: str) -> Reader:
-        return Reader(self._host, self._runner, (collection_of(kind, tenant), job_id), self._kinds[kind])
+    @contextmanager
+    def _reading(self, kind: str, tenant: str, job_id: str) -> Iterator[Reader]:
+        """What the reader loads counts in the head's memory budget, and a drain waits for it."""
+        self._readers += 1
+        try:
+            with Reply(self._head).for_tenant(tenant) as reply:
+                place = collection_of(kind, tenant), job_id
+                yield Reader(self._host, self._runner, place, self._kinds[kind], reply.hold)
+        finally:
+            self._readers -= 1
 
     async def _leave_when_draining(self) -> None:
         await self._head.drain_began.wait()

@@ -86,7 +86,7 @@ class Client:
             self.keep_reading()
 
     async def read(self, head, after):
-        reader = Reader(head, head.runner, self.place, Renderer)
+        reader = Reader(head, head.runner, self.place, Renderer, lambda size: None)
         try:
             async for events in reader.follow(after):
                 for event in events:

@@ -275,4 +275,6 @@ class JobWorld:
         events = rendering.begin()
         for entry in tables.read(now, *client.place, OUTPUT, 0).entries:
             events += rendering.add(decode_batch(entry))
+        for batch in rendering.held_batches(summary.end):
+            events += rendering.add(batch)
         return [event.data for event in events + rendering.end(summary.end)[0]]

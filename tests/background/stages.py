@@ -1,0 +1,39 @@
+import asyncio
+from pathlib import Path
+
+from omni_pipeline import Chunk, Progress, Video
+from omni_replica import Stage
+
+
+async def wait_for_allowance(count):
+    """The file "allowance" says how far a request may go, so that a test knows where a fault meets it."""
+    while count >= int(Path("allowance").read_text()):
+        await asyncio.sleep(0.05)
+
+
+class Counts(Stage):
+    """Its seed is in each token. With the prompt "restart", it cannot resume."""
+
+    recovery = "continue"
+    honours = ("max_tokens",)
+
+    async def run(self, request):
+        if request.prompt.latest_text == "restart":
+            request.can_resume = False
+        for token in range(len(request.committed.token_ids), request.params.max_tokens):
+            await wait_for_allowance(token)
+            await asyncio.sleep(0.02)
+            yield Chunk(f"{token}:{request.seed} ", (token,))
+
+
+class Films(Stage):
+    """Its file says from which step its last attempt began."""
+
+    recovery = "continue"
+
+    async def run(self, request):
+        first = request.checkpoint or 0
+        for step in range(first, 10):
+            await wait_for_allowance(step)
+            yield Progress(step + 1, 10, checkpoint=step + 1)
+        yield Video(f"from step {first}".encode())

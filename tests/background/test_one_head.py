@@ -1,0 +1,65 @@
+"""Real heads with the stores that need no server."""
+
+import asyncio
+import json
+
+from tests.background.fleet import STAGES, THREE_STAGES, Fleet, Reader, all_have, running_on
+from tests.cluster import until
+
+COUNT = THREE_STAGES[0] | {"final_output_type": "text"}
+FILM = {
+    "name": "film",
+    "engine": f"{STAGES}:Films",
+    "inputs": [],
+    "produces": ["video"],
+    "final_output_type": "video",
+}
+
+
+async def test_with_the_memory_store_a_head_does_not_poll_and_a_drain_finishes_its_jobs(cluster):
+    fleet = Fleet(cluster, "memory", [COUNT])
+    head = await fleet.start_head()
+    fleet.allow(60)
+    await head.stream(60).whole()  # That takes several of the turns at which a head would look for lost jobs.
+    assert head.metric("store_operations_total") == 0
+    reader = Reader(fleet, head, 70)
+    await all_have([reader], 1)
+    head.process.terminate()
+    await until(lambda: "draining" in head.process.log)
+    fleet.allow(70)
+    await reader.whole()
+    assert await head.process.exit_status() == 0
+
+
+async def test_the_next_head_on_an_sqlite_file_continues_what_a_killed_one_began(cluster):
+    fleet = Fleet(cluster, f"sqlite:{cluster.folder}/store.db", [COUNT, FILM])
+    (tenants := cluster.folder / "tenants.yaml").write_text("tenants: [{name: one, keys: [none]}]")
+    flags = "--tenants", tenants, "--log-format", "json"
+    first, second = await asyncio.gather(fleet.start_head(*flags), fleet.start_head(*flags))
+    fleet.allow(5)
+    resumable, unresumable = readers = [Reader(fleet, first, 20), Reader(fleet, first, 20, "restart")]
+    video = await first.openai.videos.create(model="test", prompt="sea")
+    await all_have(readers, 5)
+    while (await second.openai.videos.retrieve(video.id)).progress < 50:
+        assert video.id in running_on(first)
+    fleet.kill(first)
+    await until(lambda: {resumable.id, video.id} <= running_on(second))
+    fleet.allow(20)
+
+    await resumable.whole()
+    failed = await unresumable.ended()
+    assert failed.status == "failed" and "cannot resume" in failed.error.message
+    assert len(unresumable.words) == 5
+    await second.idle()
+    assert (await second.openai.videos.poll(video.id, poll_interval_ms=20)).status == "completed"
+    assert (await second.openai.videos.download_content(video.id)).content == b"from step 5"
+
+    def bills(head):
+        lines = [json.loads(line) for line in head.process.log.splitlines() if "usage_id" in line]
+        return [
+            (line["tenant"], line["completion_tokens"])
+            for line in lines
+            if line["request_id"] == resumable.id
+        ]
+
+    assert (bills(first), await until(lambda: bills(second))) == ([], [("one", 20)])
