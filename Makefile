@@ -147,6 +147,7 @@ bench: .venv-dynamo/installed
 	$(BIN)/python -m benchmarks.tenants
 	$(BIN)/python -m benchmarks.isolation
 	$(BIN)/python -m benchmarks.streams
+	$(BIN)/python -m benchmarks.stored
 	$(BIN)/python -m benchmarks.listeners
 	$(BIN)/python -m benchmarks.voice
 	for each in turn barge-in load hour; do $(BIN)/python -m benchmarks.calls $$each || exit; done

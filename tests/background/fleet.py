@@ -57,7 +57,7 @@ class Fleet:
 
 
 class Reader:
-    """A background response, read as an application would: if its stream breaks, it resumes on another head."""
+    """Reads a background response. If its stream breaks, it resumes on another head."""
 
     def __init__(self, fleet, head, tokens, prompt="count", response_id=None):
         self.events, self.id, self.resumed = [], response_id, 0

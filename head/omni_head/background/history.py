@@ -59,7 +59,7 @@ class Rendering:
         return []
 
     def held_batches(self, end: End) -> Iterator[Batch]:
-        """Call it after the last batch. Gives the output of a job that does not stream, to be added in turn."""
+        """After the last batch: the output of a job that does not stream, in batches for `add`."""
         held, self._held = self._held, None
         if held is None or end.failure:
             return

@@ -23,7 +23,7 @@ class Reader:
     def __init__(
         self, host: Host, runner: Runner, place: Place, kind: Kind, hold: Callable[[int], None]
     ) -> None:
-        """`hold` counts the bytes that it reads from the store, since a renderer may keep them. It may raise."""
+        """`hold` counts the bytes read from the store, since a renderer may keep them. It may raise."""
         self.result: bytes | None = None
         """The job's final record, once `follow` has ended."""
         self._host, self._runner, self._place, self._kind, self._hold = host, runner, place, kind, hold
