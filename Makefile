@@ -124,6 +124,7 @@ test-gpu: install
 SEEDS ?= 20000
 simulate: install
 	$(BIN)/python -m tests.simulation --seeds $(SEEDS)
+	$(BIN)/python -m tests.simulation --background --seeds $(SEEDS)
 
 lint: install
 	$(BIN)/ruff check

@@ -4,7 +4,6 @@ import asyncio
 import itertools
 from pathlib import Path
 
-import httpx
 import openai
 
 from tests.cluster import PATIENCE_S, free_port, synthetic, until
@@ -23,6 +22,7 @@ class Fleet:
     def __init__(self, cluster, store, stages=THREE_STAGES):
         self.cluster, self.store, self.heads = cluster, store, []
         self.pipeline, self._stage_count = cluster.pipeline(*stages), len(stages)
+        self._turns = itertools.count()
         self.allow(0)
         cluster.coordinator(port := free_port())
         self.coordinator = f"127.0.0.1:{port}"
@@ -33,10 +33,10 @@ class Fleet:
         (draft := self.cluster.folder / "allowance.new").write_text(str(count))
         draft.replace(self.cluster.folder / "allowance")
 
-    async def start_head(self, *flags):
+    async def start_head(self, *flags, env=None):
         flags = ("--worker-backend", "none", "--store", self.store, *flags)
         head = await self.cluster.head(
-            self.pipeline, *flags, coordinator=self.coordinator, up=self._stage_count
+            self.pipeline, *flags, coordinator=self.coordinator, up=self._stage_count, env=env
         )
         head.openai = openai.AsyncOpenAI(
             base_url=f"{head.url}/v1", api_key="none", max_retries=0, timeout=PATIENCE_S
@@ -49,6 +49,9 @@ class Fleet:
         self.heads = [head for head in self.heads if head.process.poll() is None]
         await asyncio.gather(*(self.start_head() for _ in range(count - len(self.heads))))
         return list(self.heads)
+
+    def next_head(self):
+        return self.heads[next(self._turns) % len(self.heads)]
 
     def kill(self, head):
         self.heads.remove(head)
@@ -87,14 +90,14 @@ class Reader:
         return response
 
     async def _read(self, head):
-        for turn in itertools.islice(itertools.count(id(self) >> 4), 50):
+        for _ in range(50):
             try:
                 async for event in await self._open(head.openai.responses):
                     self.events.append(event)
                     self.id = self.id or event.response.id
                 return
-            except (httpx.TransportError, openai.APIConnectionError):
-                self.resumed, head = self.resumed + 1, self._fleet.heads[turn % len(self._fleet.heads)]
+            except openai.APIConnectionError:
+                self.resumed, head = self.resumed + 1, self._fleet.next_head()
         raise AssertionError("no head has answered")
 
     async def _open(self, responses):

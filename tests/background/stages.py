@@ -18,6 +18,7 @@ class Counts(Stage):
     honours = ("max_tokens",)
 
     async def run(self, request):
+        request.prompt_tokens = 1
         if request.prompt.latest_text == "restart":
             request.can_resume = False
         for token in range(len(request.committed.token_ids), request.params.max_tokens):

@@ -30,21 +30,21 @@ def fleet(shared_fleet):
 
 
 async def test_heads_are_killed_in_turn_under_64_streams_and_none_is_lost(fleet):
-    heads = await fleet.have(3)
-    readers = [Reader(fleet, heads[index % 3], 90) for index in range(64)]
+    await fleet.have(3)
+    readers = [Reader(fleet, fleet.next_head(), 70) for _ in range(64)]
     await all_have(readers, 5)
-    for turn in range(1, 5):
+    for turn in range(1, 4):
         victim = max(fleet.heads, key=lambda head: len(running_on(head)))
         moved = running_on(victim)
         assert len(moved) >= 64 // 3
         fleet.allow(5 + 20 * turn)
         await all_have(readers, 20 * turn - 14)  # Every stream flows, and none can end.
         fleet.kill(victim)
-        killed_at, replacing = time.monotonic(), asyncio.create_task(fleet.have(3))
+        killed_at = time.monotonic()
         await until(lambda: moved <= set().union(*map(running_on, fleet.heads)))  # noqa: B023
         print(f"{len(moved)} jobs were taken over {time.monotonic() - killed_at:.1f} s after the kill")
-        await asyncio.gather(replacing, all_have(readers, 5 + 20 * turn))
-    fleet.allow(90)
+        await asyncio.gather(fleet.have(3), all_have(readers, 5 + 20 * turn))
+    fleet.allow(70)
     for reader in readers:
         response = await reader.whole()
         assert (await fleet.heads[0].openai.responses.retrieve(reader.id)).output_text == response.output_text

@@ -35,7 +35,9 @@ async def test_the_next_head_on_an_sqlite_file_continues_what_a_killed_one_began
     fleet = Fleet(cluster, f"sqlite:{cluster.folder}/store.db", [COUNT, FILM])
     (tenants := cluster.folder / "tenants.yaml").write_text("tenants: [{name: one, keys: [none]}]")
     flags = "--tenants", tenants, "--log-format", "json"
-    first, second = await asyncio.gather(fleet.start_head(*flags), fleet.start_head(*flags))
+    first, second = await asyncio.gather(
+        *(fleet.start_head(*flags, env={"OMNI_API_KEY": "none"}) for _ in range(2))
+    )
     fleet.allow(5)
     resumable, unresumable = readers = [Reader(fleet, first, 20), Reader(fleet, first, 20, "restart")]
     video = await first.openai.videos.create(model="test", prompt="sea")

@@ -16,10 +16,10 @@ from omni_head.background.host import Place
 from omni_head.background.owned_job import LEASE_S, MAX_JOB_BYTES, closing_write
 from omni_head.background.values import StoredJob
 from omni_head.store.records import Append, Bounds, Lease, Record, Store, Write, Written
-from omni_pipeline.errors import Aborted, InvalidRequest, NotFound, Overloaded, Unavailable, brief
+from omni_pipeline.errors import Aborted, InvalidRequest, NotFound, Unavailable, brief
 
 JOBS = "jobs"
-BOUNDS = Bounds(records=100_000, bytes=1 << 30)
+MAX_JOBS, MAX_BYTES = 100_000, 1 << 30
 """For each tenant and kind."""
 _CANCEL_TRIES = 4
 
@@ -32,8 +32,12 @@ def tenant_of(collection: str) -> str:
     return collection.split("/", 2)[2]
 
 
+def kind_of_job(place: Place) -> str:
+    return place[0].split("/")[1]
+
+
 def not_found(place: Place) -> NotFound:
-    return NotFound(f'there is no {place[0].split("/")[1]} "{brief(place[1])}"')
+    return NotFound(f'there is no {kind_of_job(place)} "{brief(place[1])}"')
 
 
 class Archive:
@@ -42,14 +46,18 @@ class Archive:
     def __init__(self, store: Store, unix_time: Callable[[], float]) -> None:
         self._store, self._unix_time = store, unix_time
 
-    async def create(self, place: Place, summary: Summary, description: bytes, request: bytes) -> Lease:
+    async def create(
+        self, place: Place, summary: Summary, description: bytes, request: bytes, *, evicts: bool
+    ) -> Lease:
         if len(description) + len(request) > MAX_JOB_BYTES:
             raise InvalidRequest(
                 f"a background job may store {MAX_JOB_BYTES >> 20} MiB, and its input takes more"
             )
         record = Record(FORMAT, encode(summary), encode_checkpoints({}))
         ttl_s = summary.deadline - summary.created_at + summary.keep_s
-        if lease := await self._store.put(*place, record, BOUNDS, ttl_s, LEASE_S):
+        if lease := await self._store.put(
+            *place, record, Bounds(MAX_JOBS, MAX_BYTES, evicts), ttl_s, LEASE_S
+        ):
             appends = [Append(DESCRIPTION, 0, [description]), Append(REQUEST, 0, [request])]
             [written] = await self._store.write([Write(lease, LEASE_S, appends)])
             if written is Written.OK:
@@ -57,7 +65,10 @@ class Archive:
             await self._store.delete(*place)
             if written is Written.LOST:
                 raise Unavailable("the store took too long to keep this job")
-        raise Overloaded("the store has no room for another job; delete some that have ended")
+        kind, limits = kind_of_job(place), f"{MAX_JOBS:,} jobs and {MAX_BYTES >> 20:,} MiB"
+        raise Unavailable(
+            f"the store has no room for another {kind} (a tenant may keep {limits}); delete some"
+        )
 
     async def summary(self, place: Place) -> Summary:
         if (record := await self._store.get(*place, False)) is None:

@@ -44,17 +44,19 @@ class BackgroundJobs:
         description: bytes,
         label: bytes = b"",
         keep_s: float = KEEP_S,
+        evicts: bool = False,
     ) -> StoredJob:
         """Returns once the job is stored under `job.id`. Raises what `submission.start` raises.
 
         The kind's renderers are made from `description`. `label` comes back in every `StoredJob`, so it must
-        be small. The job is kept for `keep_s` after it has ended.
+        be small. The job is kept for `keep_s` after it has ended. With `evicts`, a tenant whose room is used
+        up loses its oldest jobs that have ended, and is not refused.
         """
         place = collection_of(kind, tenant), job.id
         job, version, work = await self._host.submit(place, replace(job, playback=False, tenant=tenant))
         try:
             summary = await self._runner.adopt(
-                place, job, version, work, description=description, label=label, keep_s=keep_s
+                place, job, version, work, description=description, label=label, keep_s=keep_s, evicts=evicts
             )
         except BaseException:
             work.close(goes_on=False)

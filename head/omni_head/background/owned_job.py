@@ -91,7 +91,7 @@ class OwnedJob:
         if result is Written.LOST:
             self.drop(goes_on=not self.holds_lease(now))
         elif result is Written.FULL:
-            error = Overloaded("the store has no room for this job's output; delete jobs that have ended")
+            error = Unavailable("the store has no room for this job's output; delete jobs that have ended")
             self._pending = self._failure(error, unix_time)
         else:
             self._renewed_at = self._sent_at

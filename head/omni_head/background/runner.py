@@ -41,6 +41,7 @@ class Runner:
         description: bytes,
         label: bytes,
         keep_s: float,
+        evicts: bool = False,
     ) -> Summary:
         """Stores a job that has no output yet. If this raises, the caller must close `work`."""
         saved, pipeline, now = work.save(), version.pipeline, self._host.now()
@@ -50,7 +51,7 @@ class Runner:
         deadline = created_at + time_limit_s(pipeline, job.timeout_s)
         summary = Summary(label, pipeline.name, version.id, route, job.stream, created_at, deadline, keep_s)
         request = encode(StoredRequest.of(job, saved.seed, pipeline))
-        lease = await self.archive.create(place, summary, description, request)
+        lease = await self.archive.create(place, summary, description, request, evicts=evicts)
         self._add(OwnedJob(lease, summary, work, Journal(len(description) + len(request)), version.id, now))
         return summary
 
