@@ -39,7 +39,7 @@ class Fleet:
             self.pipeline, *flags, coordinator=self.coordinator, up=self._stage_count, env=env
         )
         head.openai = openai.AsyncOpenAI(
-            base_url=f"{head.url}/v1", api_key="none", max_retries=0, timeout=PATIENCE_S
+            base_url=f"{head.url}/v1", api_key="key-one", max_retries=0, timeout=PATIENCE_S
         )
         self.heads.append(head)
         return head

@@ -33,10 +33,10 @@ async def test_with_the_memory_store_a_head_does_not_poll_and_a_drain_finishes_i
 
 async def test_the_next_head_on_an_sqlite_file_continues_what_a_killed_one_began(cluster):
     fleet = Fleet(cluster, f"sqlite:{cluster.folder}/store.db", [COUNT, FILM])
-    (tenants := cluster.folder / "tenants.yaml").write_text("tenants: [{name: one, keys: [none]}]")
+    (tenants := cluster.folder / "tenants.yaml").write_text("tenants: [{name: one, keys: [key-one]}]")
     flags = "--tenants", tenants, "--log-format", "json"
     first, second = await asyncio.gather(
-        *(fleet.start_head(*flags, env={"OMNI_API_KEY": "none"}) for _ in range(2))
+        *(fleet.start_head(*flags, env={"OMNI_API_KEY": "key-default"}) for _ in range(2))
     )
     fleet.allow(5)
     resumable, unresumable = readers = [Reader(fleet, first, 20), Reader(fleet, first, 20, "restart")]
