@@ -77,7 +77,7 @@ async def _read_input(exchange: Exchange, body: ResponseBody) -> tuple[list[Raw]
 
 async def _start_in_background(exchange: Exchange, job: Job, turn: Turn) -> web.StreamResponse:
     description = await exchange.compute(turn.encode)
-    await exchange.background.start(KIND, exchange.tenant.name, job, description, keep_s=KEEP_S)
+    await exchange.background.start(KIND, exchange.tenant.name, job, description, keep_s=KEEP_S, evicts=True)
     return await follow(exchange, job.id, after=-1) if job.stream else JsonResponse(turn.response)
 
 
