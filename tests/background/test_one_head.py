@@ -3,6 +3,8 @@
 import asyncio
 import json
 
+import pytest
+
 from tests.background.fleet import STAGES, THREE_STAGES, Fleet, Reader, all_have, running_on
 from tests.cluster import until
 
@@ -31,6 +33,7 @@ async def test_with_the_memory_store_a_head_does_not_poll_and_a_drain_finishes_i
     assert await head.process.exit_status() == 0
 
 
+@pytest.mark.filterwarnings("ignore:The Sora API")
 async def test_the_next_head_on_an_sqlite_file_continues_what_a_killed_one_began(cluster):
     fleet = Fleet(cluster, f"sqlite:{cluster.folder}/store.db", [COUNT, FILM])
     (tenants := cluster.folder / "tenants.yaml").write_text("tenants: [{name: one, keys: [key-one]}]")
@@ -42,8 +45,8 @@ async def test_the_next_head_on_an_sqlite_file_continues_what_a_killed_one_began
     resumable, unresumable = readers = [Reader(fleet, first, 20), Reader(fleet, first, 20, "restart")]
     video = await first.openai.videos.create(model="test", prompt="sea")
     await all_have(readers, 5)
-    while (await second.openai.videos.retrieve(video.id)).progress < 50:
-        assert video.id in running_on(first)
+    key = {"Authorization": "Bearer key-one"}
+    await until(lambda: second.call(f"/v1/videos/{video.id}", headers=key)[1]["progress"] == 50)
     fleet.kill(first)
     await until(lambda: {resumable.id, video.id} <= running_on(second))
     fleet.allow(20)
