@@ -70,13 +70,14 @@ class Head(Process):
         """`pieces` are those of a prompt that is streamed, if it is."""
         ticket, jobs = Ticket(self.clock.now), [replace(job, index=index) for index in range(count)]
         entry = self.lifecycle.queues[self.membership.pools[job.route[0].stage.name]]
-        queued = len(entry)
+        queued, own = len(entry), entry.tenants.length(job.tenant) if entry.tenants else 0
         try:
             self.scheduler.submit(ticket, jobs, True, self.clock.now)
         except Overloaded:
             return
-        room = entry.pool.stage.max_queue + len(self.lifecycle.weights)  # A tenant's first is never refused.
-        assert queued < room, "a full queue has taken a request"
+        limit, weights = entry.pool.stage.max_queue, self.lifecycle.weights
+        is_set_aside = weights and own < weights.set_aside(job.tenant, limit)
+        assert queued < limit or is_set_aside, "a full queue has taken a request"
         choices = [Choice(request, expected) for request in ticket.requests]
         self.callers[ticket] = Caller(ticket, choices, reads_after_s)
         if pieces is not None:
