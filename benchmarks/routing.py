@@ -103,17 +103,19 @@ def pick() -> None:
 def _pick_us(policy: str, count: int, sessions: int = 0) -> float:
     """The pool is kept a quarter full."""
     pipeline = load_pipeline("synthetic", {"0": {"lb_policy": policy}})
-    scheduler = Scheduler(pipeline, random.Random(0))
-    pool, placement = scheduler.membership.pools["synthetic"], scheduler.lifecycle.placement
+    scheduler = Scheduler([pipeline], random.Random(0))
+    [live], placement = scheduler.catalog.live.values(), scheduler.lifecycle.placement
+    pool = live.pools["synthetic"]
     route = route_to_every_output(pipeline, "text")
     for number in range(_PICKS):
         job = Job(
             "",
             Prompt(f"{number % 50} " + "word " * 200),
+            live.version,
             route,
             session_id=f"{number % sessions}" if sessions else None,
         )
-        scheduler.lifecycle.admit(job, Ticket(0), 0, None, 0)
+        scheduler.lifecycle.admit(job, Ticket(0), live, 0, None, 0)
     for number in range(count):
         replica = pool.add(Replica(id=f"replica-{number}"))
         replica.link.phase, replica.capacity = LinkPhase.OPEN, 16

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,12 +11,15 @@ import grpc
 from omni_coordinator.registry import Entry, Registry
 from omni_coordinator.stage_settings import SettingsRecord, SettingsRegistry, StageKey, from_proto, to_proto
 from omni_coordinator.stores import Store, StoreLost
+from omni_pipeline.config.spec import SHARED_POOLS
 from omni_proto.v1 import coordinator_pb2 as pb
 from omni_proto.v1.coordinator_pb2_grpc import CoordinatorServicer
 
 log = logging.getLogger(__name__)
 
 Context = grpc.aio.ServicerContext[Any, Any]
+ServedPipelines = Callable[[], Collection[str]]
+"""Names the pipelines of the head in which a coordinator is embedded. It refuses others' replicas."""
 _WRITE_TIMEOUT_S = 3
 _STORE_RETRY_S = 0.5
 
@@ -45,9 +48,9 @@ class _Topics:
 
 
 class CoordinatorService(CoordinatorServicer):
-    def __init__(self, store: Store, only_pipeline: str | None = None) -> None:
+    def __init__(self, store: Store, served: ServedPipelines | None = None) -> None:
         self._store = store
-        self._only_pipeline = only_pipeline
+        self._served = served
         self._registry = Registry()
         self._settings = SettingsRegistry()
         self._pipelines = _Topics()
@@ -64,8 +67,9 @@ class CoordinatorService(CoordinatorServicer):
             await context.abort(
                 grpc.StatusCode.INVALID_ARGUMENT, "id, pipeline, stage and address are needed"
             )
-        if self._only_pipeline not in (None, first.pipeline):
-            reason = f'its head serves pipeline "{self._only_pipeline}", not "{first.pipeline}"'
+        if self._served and first.pipeline not in (*self._served(), SHARED_POOLS):
+            names = " and ".join(f'"{name}"' for name in self._served())
+            reason = f'its head serves pipeline {names}, not "{first.pipeline}"'
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, reason)
 
         with self._replicas.listen(first.id) as (changed, _):

@@ -10,9 +10,13 @@ from random import Random
 from typing import Protocol, Self
 
 from omni_coordinator.access import Coordinators
+from omni_coordinator.stage_settings import StageKey
 from omni_head.fleet.coordinator_link import CoordinatorLink
+from omni_head.fleet.pool import StagePool
 from omni_head.fleet.sockets import Sockets
 from omni_head.fleet.status import Launch, Need, ReplicaStatus, StageStatus
+from omni_head.pipelines import Pipelines
+from omni_head.rollout.record import APPLIED
 from omni_head.scheduling.job import DEFAULT_TENANT, Delivery, Ending, Job
 from omni_head.scheduling.request import Phase, Ticket
 from omni_head.scheduling.saved import Saved
@@ -26,7 +30,8 @@ from omni_head.telemetry.usage import bill_for
 from omni_head.tenants.limiter import Limiter
 from omni_head.tenants.registry import Tenants
 from omni_pipeline import Chunk
-from omni_pipeline.config.spec import Pipeline
+from omni_pipeline.config.spec import Pipeline, join_pool_name, split_pool_name
+from omni_pipeline.config.versions import PoolId, Version
 from omni_pipeline.errors import Aborted, NotFound, OmniError, Overloaded, Unavailable
 from omni_pipeline.settings import DesiredState, Settings
 from omni_proto.v1.coordinator_pb2 import Snapshot
@@ -34,6 +39,8 @@ from omni_wire.curve import Curve
 from omni_wire.messages import Call, Outcome, Welcome
 
 __all__ = ["Caller", "Head", "Ticket"]
+
+_NO_SETTINGS = DesiredState({})
 
 
 class Caller(Protocol):
@@ -48,9 +55,13 @@ class Caller(Protocol):
 
 class Head:
     def __init__(
-        self, pipeline: Pipeline, coordinators: Coordinators, recorder: Recorder, store: StoreClient
+        self,
+        pipelines: Sequence[Pipeline],
+        coordinators: Coordinators,
+        recorder: Recorder,
+        store: StoreClient,
     ) -> None:
-        self.pipeline, self.coordinators, self.recorder = pipeline, coordinators, recorder
+        self.coordinators, self.recorder = coordinators, recorder
         self.store = store
         self.voices = UploadedVoices(self.store)
         self.drain_began = asyncio.Event()
@@ -59,14 +70,14 @@ class Head:
         self._has_stopped = False
         self._loop = asyncio.get_running_loop()
         self.now = self._loop.time
-        self._scheduler = Scheduler(pipeline, Random())
+        self._scheduler = Scheduler(pipelines, Random())
+        self.pipelines, self._catalog = Pipelines(self._scheduler, self._flush_soon), self._scheduler.catalog
         self._membership, self._lifecycle = self._scheduler.membership, self._scheduler.lifecycle
         self._intake, self._pools = self._scheduler.intake, self._membership.pools
         self.reports = Reports(self._scheduler, recorder, self.now)
-        self._coordinator = CoordinatorLink(coordinators, pipeline.name, self._pools)
+        self._coordinator = CoordinatorLink(coordinators, self._settings, self._on_snapshot)
         self._sockets = Sockets(
             Curve(keys) if (keys := coordinators.credentials.keys) else None,
-            pipeline.evict_after_s,
             on_frame=self._on_frame,
             after_frames=self._flush,
             on_lost=self._on_lost,
@@ -78,6 +89,8 @@ class Head:
         self._callers: dict[Ticket, Caller] = {}
         self._conditions: dict[asyncio.Future[None], Callable[[], bool]] = {}
         self._next_for_room = asyncio.Lock()
+        self._changes, self._pipelines_changed = self._catalog.changes, asyncio.Event()
+        self._is_watching_replicas = False
         self._flush_is_due = False
         self._timer = self._loop.call_later(0, self._tick)
 
@@ -106,7 +119,7 @@ class Head:
         if is_taken_over:
             self._limiters[ticket] = self.tenants.take_over(job.tenant)
             return
-        self._limiters[ticket] = await self.tenants.admit(job.tenant, self.pipeline.name)
+        self._limiters[ticket] = await self.tenants.admit(job.tenant, job.version.name)
         if ticket not in self._callers:
             self._leave_limits(ticket)
             raise Aborted("the request has ended")
@@ -153,6 +166,10 @@ class Head:
             self._flush_soon()
         return saved
 
+    def version_of(self, ticket: Ticket) -> Version:
+        assert ticket.version is not None
+        return ticket.version.version
+
     def endings(self, ticket: Ticket) -> list[Ending]:
         return [request.ending() for request in ticket.requests]
 
@@ -171,7 +188,7 @@ class Head:
             requests = self._scheduler.release(ticket, now)
             if self.tenants.roster and ticket.is_billed:
                 for request in requests:
-                    self.tenants.charge(bill_for(request, self.pipeline.name))
+                    self.tenants.charge(bill_for(request, request.job.version.name))
             self.recorder.ended(ticket, requests, self._intake.budget.held_by(ticket), now)
             if was_running or self._conditions:
                 self._flush_soon()
@@ -206,33 +223,55 @@ class Head:
         self._intake.release_call(tenant)
         self._flush_soon()
 
-    # The fleet
+    # The fleet. A pool is given by its name, which stands for all of its versions, or by a PoolId.
 
-    def stage(self, name: str) -> StageStatus:
-        return self._pools[name].snapshot()
+    def stage(self, pool: str) -> StageStatus | None:
+        """None if the head has no such pool any more."""
+        if not (versions := self._pools.named(pool)):
+            return None
+        leader = max(versions, key=lambda each: (each.use.is_in_use, not each.use.is_incoming))
+        in_use = [each for each in versions if each.use.is_in_use]
+        up, slots = sum(len(each.up) for each in in_use), sum(each.slots for each in in_use)
+        launches = tuple(launch for each in versions for launch in each.supply.launches)
+        return StageStatus(leader.stage, up, slots, leader.settings, leader.desired, launches)
 
-    def welcome(self, stage: str) -> Welcome | None:
-        """What the stage's latest replica has said of itself. None until there has been one."""
-        return self._pools[stage].welcome
+    def up(self, pool: str) -> int:
+        return sum(len(each.up) for each in self._pools.named(pool) if each.use.is_in_use)
 
-    def desired(self, stage: str) -> DesiredState:
-        return self._pools[stage].desired
+    def welcome(self, pool: PoolId) -> Welcome | None:
+        """What its latest replica has said of itself, or else one of another version. None until then."""
+        versions = sorted(self._pools.named(pool.name), key=lambda each: each.id != pool)
+        return next((each.welcome for each in versions if each.welcome), None)
 
-    def replicas(self, stage: str) -> list[ReplicaStatus]:
-        return [replica.snapshot() for replica in self._pools[stage].replicas.values()]
+    def settings(self, pool: str) -> Settings:
+        return next((each.settings for each in self._pools.named(pool)), {})
+
+    def desired(self, pool: str) -> DesiredState:
+        return next((each.desired for each in self._pools.named(pool)), _NO_SETTINGS)
+
+    def replicas(self, pool: str) -> list[ReplicaStatus]:
+        return [replica.snapshot() for each in self._pools.named(pool) for replica in each.replicas.values()]
 
     def replica(self, replica_id: str) -> ReplicaStatus | None:
         replica = self._membership.replicas.get(replica_id)
         return replica.snapshot() if replica else None
 
     @property
+    def is_ready(self) -> bool:
+        """It takes requests, and at least one pipeline has a replica up for each stage."""
+        served = self._catalog.served.values()
+        return not self.is_draining and any(each.current and not each.missing_stages for each in served)
+
+    @property
     def missing_stages(self) -> list[str]:
-        return [name for name, pool in self._pools.items() if not pool.up]
+        return [self.pipelines.label(name) for name in dict.fromkeys(each.name for each in self._missing())]
 
     @property
     def lost_stages(self) -> list[str]:
         """The missing stages that a request would not bring back."""
-        return [name for name in self.missing_stages if not self._pools[name].supply.grows_on_demand]
+        return [
+            self.pipelines.label(each.name) for each in self._missing() if not each.supply.grows_on_demand
+        ]
 
     @property
     def heartbeat_s(self) -> float:
@@ -243,28 +282,31 @@ class Head:
         return self._intake.request_count
 
     def needs(self) -> dict[str, Need]:
-        return {name: self._lifecycle.demand.need(pool, self.now()) for name, pool in self._pools.items()}
+        demand, now = self._lifecycle.demand, self.now()
+        return {
+            name: Need.total(demand.need(each, now) for each in versions)
+            for name, versions in self._pools.by_name.items()
+        }
 
-    def is_idle(self, stage: str) -> bool:
-        """No head has work on the stage's replicas, and no request from before its pause still needs it."""
-        pool = self._pools[stage]
-        runs = (
-            each.runs.get(stage)
-            for each in self._lifecycle.requests
-            if each.began_at <= (pool.paused_at or 0)
-        )
-        is_needed = not pool.desired.holds and any(run and run.phase is not Phase.DONE for run in runs)
-        return not (is_needed or any(replica.load for replica in pool.replicas.values()))
+    def is_idle(self, pool: str) -> bool:
+        """No head has work on the pool's replicas, and no request from before its pause still needs it."""
+        return all(map(self._is_idle, self._pools.named(pool)))
 
-    def set_launches(self, stage: str, launches: tuple[Launch, ...], *, is_launched: bool) -> None:
+    def launches(self) -> list[tuple[PoolId, tuple[Launch, ...], bool]]:
+        """The arguments with which `set_launches` would tell another head the same."""
+        return [(each.id, each.supply.launches, each.supply.is_launched) for each in self._pools]
+
+    def set_launches(self, pool: PoolId, launches: tuple[Launch, ...], *, is_launched: bool) -> None:
         """A launcher says which replicas it is starting, and whether it replaces those that leave."""
-        self._pools[stage].supply.set_launches(launches, is_launched)
+        if found := self._pools.get(pool):
+            found.supply.set_launches(launches, is_launched)
 
-    def set_grows_on_demand(self, stage: str, grows: bool) -> None:
-        self._pools[stage].supply.set_grows_on_demand(grows)
+    def set_grows_on_demand(self, pool: PoolId, grows: bool) -> None:
+        if found := self._pools.get(pool):
+            found.supply.set_grows_on_demand(grows)
 
-    def change_settings(self, stage: str, settings: Settings) -> None:
-        self._scheduler.merge_settings(stage, settings, self.now())
+    def change_settings(self, pool: str, settings: Settings) -> None:
+        self._scheduler.merge_settings(pool, settings, self.now())
         self._flush_soon()
 
     async def store_settings(self) -> bool:
@@ -298,7 +340,29 @@ class Head:
             finally:
                 del self._conditions[met]
 
+    async def pipelines_changed(self, since: int) -> None:
+        """Returns when `pipelines.changes` is no longer `since`."""
+        while self.pipelines.changes == since:
+            await self._pipelines_changed.wait()
+
+    def _missing(self) -> list[StagePool]:
+        incomplete = (each for each in self._catalog.served.values() if each.current and each.missing_stages)
+        return [
+            pool for each in incomplete if each.current for pool in each.current.pools.values() if not pool.up
+        ]
+
+    def _is_idle(self, pool: StagePool) -> bool:
+        began = (each for each in self._lifecycle.requests if each.began_at <= (pool.paused_at or 0))
+        runs = (run for request in began for run in request.runs_in(pool))
+        is_needed = not pool.desired.holds and any(run.phase is not Phase.DONE for run in runs)
+        return not (is_needed or any(replica.load for replica in pool.replicas.values()))
+
     # Starting and stopping
+
+    @property
+    def knows_what_was_applied(self) -> bool:
+        """A coordinator has told it of each of its pipelines."""
+        return all(self._coordinator.has_heard_of(StageKey(name, APPLIED)) for name in self._catalog.served)
 
     @property
     def is_draining(self) -> bool:
@@ -306,7 +370,7 @@ class Head:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[Self]:
-        self._coordinator.watch(self._on_snapshot)
+        self._watch()
         try:
             yield self
         finally:
@@ -334,9 +398,24 @@ class Head:
 
     # Events in, actions out
 
-    def _on_snapshot(self, snapshot: Snapshot, settings: Settings) -> None:
-        self._scheduler.merge_settings(snapshot.stage, settings, self.now())
-        self._scheduler.snapshot(snapshot.stage, snapshot.replicas, self.now())
+    def _settings(self) -> dict[StageKey, Settings]:
+        pools = {StageKey(*split_pool_name(pool.name)): pool.settings for pool in self._pools}
+        return pools | {StageKey(name, APPLIED): each.settings for name, each in self._catalog.served.items()}
+
+    def _watch(self) -> None:
+        """Replicas are watched only once it is known which versions they should run."""
+        self._is_watching_replicas |= self.knows_what_was_applied
+        self._coordinator.watch(
+            [k for k in self._settings() if self._is_watching_replicas or k.stage == APPLIED]
+        )
+
+    def _on_snapshot(self, key: StageKey, snapshot: Snapshot, settings: Settings) -> None:
+        if key.stage == APPLIED:
+            self._catalog.merge_settings(key.pipeline, settings)
+            self._watch()
+        elif self._is_watching_replicas:
+            self._scheduler.merge_settings(pool := join_pool_name(*key), settings, self.now())
+            self._scheduler.snapshot(pool, snapshot.replicas, self.now())
         self._flush()
 
     def _on_frame(self, replica_id: str, data: memoryview) -> None:
@@ -361,6 +440,11 @@ class Head:
 
     def _flush(self) -> None:
         self._flush_is_due = False
+        if self._changes != self._catalog.changes and not self._has_stopped:
+            self._changes = self._catalog.changes
+            self._watch()
+            self._pipelines_changed.set()
+            self._pipelines_changed = asyncio.Event()
         for action in self._membership.take_actions():
             self._sockets.carry_out(action)
         for ticket in self._intake.take_dropped():

@@ -6,17 +6,21 @@ import os
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
 
 import click
 import uvloop
+from msgspec.structs import replace
 
 from omni_coordinator.channel import start_grpc
 from omni_pipeline.config.catalog import missing_extras
+from omni_pipeline.config.code import read_code
 from omni_pipeline.config.loader import parse_overrides
 from omni_pipeline.config.spec import Pipeline, StageSpec
 from omni_pipeline.errors import OmniError
 from omni_replica.execution.errors import describe_error
+from omni_replica.execution.kept_code import KeptCode
 from omni_replica.execution.stage_loader import find_stage
 from omni_replica.server.replica import Ports, Replica
 from omni_replica.server.supervisor import Supervisor
@@ -76,11 +80,12 @@ def main(
     """Serve one stage of PIPELINE, a file, a bundled name or a model, to any number of heads."""
     supervisor = None if launcher_fd is None else Supervisor(launcher_fd)
     if supervisor:
-        assignment = supervisor.assignment
+        assignment = _with_code_to_run(supervisor.assignment)
     else:
         pipeline = load_pipeline(source, parse_overrides(stage_overrides))
-        stage = pipeline.stage(stage).name
-        assignment = Assignment(pipeline, stage, new_replica_id(stage), coordinators, credentials, logs)
+        spec = pipeline.stage(stage)
+        replica_id = new_replica_id(spec.pool or spec.name)
+        assignment = Assignment(pipeline, spec.name, replica_id, coordinators, credentials, logs)
     assignment.logs.start(assignment.replica_id)
 
     async def serve() -> None:
@@ -93,6 +98,16 @@ def main(
 
     start_grpc()
     uvloop.run(serve())
+
+
+def _with_code_to_run(assignment: Assignment) -> Assignment:
+    """The replica reports the version of the code that it imports, which may have been edited."""
+    pipeline, name = assignment.pipeline, assignment.stage
+    if (code := pipeline.code.get(name)) and code.files and assignment.uses_kept_code:
+        KeptCode.install(code.files)
+    elif code := read_code(pipeline.stage(name).engine, Path(pipeline.origin.folder)):
+        return replace(assignment, pipeline=replace(pipeline, code={name: code}))
+    return assignment
 
 
 async def _serve(

@@ -150,7 +150,7 @@ async def test_a_draining_head_waits_until_a_large_answer_has_been_read(cluster,
 async def deployment():
     """A head in this process, with no replica."""
     pipeline = load_pipeline("synthetic", {"0": {"num_replicas": 0}})
-    async with deploy(pipeline, Settings("none")) as deployment:
+    async with deploy([pipeline], Settings("none")) as deployment:
         yield deployment
 
 

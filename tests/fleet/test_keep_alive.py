@@ -27,7 +27,7 @@ async def head(cluster, monkeypatch):
     monkeypatch.chdir(cluster.folder)
     pipeline = load_pipeline(str(cluster.pipeline(custom("Held", max_concurrency=1))), {})
     async with (
-        deploy(pipeline, Settings()) as deployment,
+        deploy([pipeline], Settings()) as deployment,
         serve_http(Siblings(deployment), "127.0.0.1", 0, Auth((), (), Tls())) as port,
     ):
         await deployment.start_and_wait(60)

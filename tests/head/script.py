@@ -33,9 +33,11 @@ class Script:
         self.pipeline = Pipeline(
             name="test", stages=tuple(stages), origin=Origin("", {}, "", {}), **top or {}
         )
-        self.scheduler = Scheduler(self.pipeline, Random(0))
+        self.scheduler = Scheduler([self.pipeline], Random(0))
+        [live] = self.scheduler.catalog.live.values()
+        self.version = live.version
         self.membership, self.lifecycle = self.scheduler.membership, self.scheduler.lifecycle
-        self.intake, self.pools = self.scheduler.intake, self.membership.pools
+        self.intake, self.pools = self.scheduler.intake, live.pools
         self.now, self.sessions, self.sent = 0.0, {}, []
         self.join(*replicas, recovery=recovery)
 
@@ -52,7 +54,7 @@ class Script:
             pb.Replica(id=name, address=name, status=status, host=(hosts or {}).get(name, ""))
             for name, status in statuses.items()
         ]
-        self.scheduler.snapshot(stage, records, self.now)
+        self.scheduler.snapshot(f"test/{stage}", records, self.now)
         self.deliver()
 
     def say(self, replica, *messages, others=ALONE):
@@ -77,7 +79,9 @@ class Script:
 
     def job(self, prompt="x", **fields):
         route = route_to_every_output(self.pipeline, "text")
-        return Job(**{"id": "r", "prompt": Prompt(prompt), "route": route, "stream": True} | fields)
+        return Job(
+            fields.pop("id", "r"), Prompt(prompt), self.version, **{"route": route, "stream": True} | fields
+        )
 
     def ask(self, prompt="x", **fields):
         return self.ask_together([self.job(prompt, **fields)])[0]

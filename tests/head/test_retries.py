@@ -21,7 +21,7 @@ def test_an_attempt_that_a_pause_took_back_before_any_output_makes_the_next_a_re
     script = Script("a")
     script.ask()
     for setting in (Setting(1, '{"running": "keep"}'), Setting(2, "")):
-        script.scheduler.merge_settings("first", {PAUSE: setting}, script.now)
+        script.scheduler.merge_settings("test/first", {PAUSE: setting}, script.now)
         script.say("a", wire.AppliedState({PAUSE: setting}, True))
     assert [submit.is_rerun for _, submit in script.submits] == [False, True]
 

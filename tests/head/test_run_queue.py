@@ -29,7 +29,7 @@ def test_runs_behind_a_pause_cost_nothing_while_earlier_ones_finish(monkeypatch)
     script = Script("a")
     running = script.ask()
     script.now += 1
-    script.scheduler.merge_settings("first", {PAUSE: Setting(1, '{"running": "wait"}')}, script.now)
+    script.scheduler.merge_settings("test/first", {PAUSE: Setting(1, '{"running": "wait"}')}, script.now)
     held = [script.ask() for _ in range(3)]
     script.close(held.pop())
     with monkeypatch.context() as patch:
@@ -37,7 +37,7 @@ def test_runs_behind_a_pause_cost_nothing_while_earlier_ones_finish(monkeypatch)
         script.emit(running)
         script.finish(running)
     assert [where(request) for request in held] == [None, None]
-    script.scheduler.merge_settings("first", {PAUSE: Setting(2, "")}, script.now)
+    script.scheduler.merge_settings("test/first", {PAUSE: Setting(2, "")}, script.now)
     assert [where(request) for request in held] == ["a", "a"]
 
 

@@ -24,7 +24,7 @@ def test_the_wait_for_a_replica_is_longer_while_one_starts(statuses, limit_s):
 def test_a_request_that_finds_no_replica_is_told_why_the_last_one_failed_to_load():
     script = Script()
     failing = pb.Replica(id="a", address="a", status=pb.STATUS_STARTING, load_error="the weights are corrupt")
-    script.scheduler.snapshot("first", [failing], script.now)
+    script.scheduler.snapshot("test/first", [failing], script.now)
     script.list({})
     script.wait(90)  # By now that replica is forgotten.
     request = script.ask()

@@ -64,7 +64,7 @@ class Coordinator(Process):
     def watch(self, connection, _):
         self.watchers[connection] = None
         for stage in self.world.pipeline.stages:
-            connection.send(self, (stage.name, self.registry.snapshot("sim", stage.name)))
+            connection.send(self, (f"sim/{stage.name}", self.registry.snapshot("sim", stage.name)))
 
     def report(self, connection, record):
         self.reports[connection] = record
@@ -83,7 +83,7 @@ class Coordinator(Process):
     def flush(self):
         for changed in self.registry.take_changed():
             for connection in self.watchers:
-                connection.send(self, (changed.stage, self.registry.snapshot("sim", changed.stage)))
+                connection.send(self, (f"sim/{changed.stage}", self.registry.snapshot("sim", changed.stage)))
             for connection, record in self.reports.items():
                 if record.id == changed.id:
                     connection.send(self, changed.desired)

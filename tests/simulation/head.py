@@ -55,7 +55,9 @@ class Caller:
 class Head(Process):
     def __init__(self, world):
         super().__init__(world)
-        self.scheduler = Scheduler(world.pipeline, Random(self.random.random()))
+        self.scheduler = Scheduler([world.pipeline], Random(self.random.random()))
+        [live] = self.scheduler.catalog.live.values()
+        self.version, self.pools = live.version, live.pools
         self.membership, self.lifecycle = self.scheduler.membership, self.scheduler.lifecycle
         self.membership.large_fleet = self.random.choice([0, 100, 100])
         self.callers, self.links = {}, {}
@@ -68,8 +70,9 @@ class Head(Process):
 
     def submit(self, job, count, pieces, expected, reads_after_s):
         """`pieces` are those of a prompt that is streamed, if it is."""
-        ticket, jobs = Ticket(self.clock.now), [replace(job, index=index) for index in range(count)]
-        entry = self.lifecycle.queues[self.membership.pools[job.route[0].stage.name]]
+        ticket = Ticket(self.clock.now)
+        jobs = [replace(job, index=index, version=self.version) for index in range(count)]
+        entry = self.lifecycle.queues[self.pools[job.route[0].stage.name]]
         queued, own = len(entry), entry.tenants.length(job.tenant) if entry.tenants else 0
         try:
             self.scheduler.submit(ticket, jobs, True, self.clock.now)
@@ -86,9 +89,9 @@ class Head(Process):
             self.later(self.random.uniform(0, 2), self._give_up, ticket)
 
     def set_sleep(self, stage, sleep):
-        known = self.membership.pools[stage].settings.get(SLEEP, UNSET)
+        known = self.pools[stage].settings.get(SLEEP, UNSET)
         setting = successor(known, sleep, int(self.clock.now * 1e9))
-        self.scheduler.merge_settings(stage, {SLEEP: setting}, self.clock.now)
+        self.scheduler.merge_settings(f"sim/{stage}", {SLEEP: setting}, self.clock.now)
 
     def flush(self):
         for action in self.membership.take_actions():

@@ -76,7 +76,7 @@ class SpeechWorld:
         return max(each.done_at - each.request.admitted_at for each in choices)
 
     def need(self, name):
-        pools = [(head, head.membership.pools[name]) for head in self.heads]
+        pools = [(head, head.pools[name]) for head in self.heads]
         return sum(head.lifecycle.demand.need(pool, self.clock.now).replicas for head, pool in pools)
 
     def _ask(self, seconds, fields):
@@ -85,7 +85,7 @@ class SpeechWorld:
         for step in self.route[1:]:
             texts = [transform(step.stage.name, text) for text in texts]
         params = {"a": SamplingParams(max_tokens=count)}
-        job = Job(f"r{number}", Prompt(), self.route, params, **{"stream": True} | fields)
+        job = Job(f"r{number}", Prompt(), None, self.route, params, **{"stream": True} | fields)
         head = self.heads[number % len(self.heads)]
         head.do(head.submit, job, 1, None, {self.route[-1].stage.name: texts}, 0)
         return head.choices[-1]

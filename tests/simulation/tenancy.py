@@ -62,5 +62,5 @@ class TenantWorld(SpeechWorld):
         texts = first_tokens(name, steps)
         for step in self.route[1:]:
             texts = [transform(step.stage.name, text) for text in texts]
-        job = Job(name, Prompt(), self.route, {"a": SamplingParams(max_tokens=steps)}, **fields)
+        job = Job(name, Prompt(), None, self.route, {"a": SamplingParams(max_tokens=steps)}, **fields)
         head.do(head.submit, job, 1, None, {self.route[-1].stage.name: texts}, 0)

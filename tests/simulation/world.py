@@ -54,7 +54,7 @@ class World:
         """A head that has paused the stage has taken the attempt back, and cannot know whom to blame."""
         self.kills[request_id] += 1
         self.kills_in_a_pause[request_id] += any(
-            head.membership.pools[stage].desired.holds
+            head.pools[stage].desired.holds
             for head in self.heads
             if any(choice.request.job.id == request_id for choice in head.choices)
         )
@@ -114,6 +114,7 @@ class World:
         job = Job(
             f"r{number}",
             Prompt(text=f"{fault}@{random.choice(self.route).stage.name}"),
+            None,  # Each head gives it its own version.
             route,
             {"a": SamplingParams(max_tokens=count)},
             stream=random.random() < 0.7,
@@ -154,7 +155,7 @@ class World:
 
     def _wake(self, stage):
         """Through any one head. A setting may be lost with its head, or turn up late, so it keeps looking."""
-        copies = [head.membership.pools[stage].settings for head in self.heads]
+        copies = [head.pools[stage].settings for head in self.heads]
         copies += [
             r.admission.applied.settings for r in self.replicas.values() if r.alive and r.stage.name == stage
         ]
@@ -181,7 +182,7 @@ class World:
         if any(each.frozen or each.cut_off or not each.alive for each in everyone):
             return "a fault goes on"
         for head in self.heads:
-            lifecycle, intake, pools = head.lifecycle, head.scheduler.intake, head.membership.pools.values()
+            lifecycle, intake, pools = head.lifecycle, head.scheduler.intake, head.pools.values()
             if lifecycle.requests or not all(caller.is_closed for caller in head.callers.values()):
                 return f"requests {[request.job.id for request in lifecycle.requests]} have not ended"
             if {each.id for pool in pools for each in pool.up} != set(replicas):

@@ -25,6 +25,8 @@ class Assignment(msgspec.Struct, frozen=True):
     coordinators: list[str]
     credentials: Credentials
     logs: Logs
+    uses_kept_code: bool = False
+    """It imports the stage's code from `pipeline.code`, whatever the files now hold."""
 
 
 def encode_opening(opening: msgspec.Struct) -> bytes:

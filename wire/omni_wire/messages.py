@@ -22,7 +22,8 @@ skip a video or such a parameter, so it is never given a request that has one.
 
 Version 4 added Chunk.words, the parameters in PARAMS_SINCE_4, Submit.spooled_samples,
 Submit.may_answer_in_json, Progress.preview, Output.wants_audio_from, Output.is_held_up and Done.queued_s.
-It also added Submit.cache_salt and Ping.waiting_weight."""
+It also added Submit.cache_salt, Ping.waiting_weight, Ping.needs_version, Ping.accepts_version and
+OtherHeads.need_version."""
 
 PARAMS_SINCE_4 = ("word_timestamps", "translate", "mask")
 PARAMS_SINCE_3 = ("voice_sample", "instructions", "task_type", "mm_processor_kwargs")
@@ -67,6 +68,8 @@ class OtherHeads(Struct, frozen=True, array_like=True, gc=False):
     """Another head has requests queued for this stage. A version 1 replica does not send this."""
     listeners: int = 0
     """How many of those attempts have a listener that is starting or playing."""
+    need_version: bool = False
+    """Another head still needs this replica's version."""
 
 
 class _Message(Struct, frozen=True, array_like=True, gc=False):
@@ -165,6 +168,10 @@ class Ping(_Message, frozen=True, tag=5):
     """This head has requests queued for the stage. A version 1 head does not send this."""
     waiting_weight: float = 0
     """The weights of the tenants that have those requests, added up. 0 from a head that has no tenants."""
+    needs_version: bool = True
+    """This head has requests that only the replica's version may serve, or may still admit such requests."""
+    accepts_version: bool = True
+    """The replica may take the place of one of an older version, if there is any."""
 
 
 class ClearStrikes(_Message, frozen=True, tag=6):

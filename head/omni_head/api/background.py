@@ -88,7 +88,7 @@ class BackgroundHead:
         failure: Exception = Unavailable("it was closed before it had started")
         stopping = asyncio.create_task(self._stop.wait())
         try:
-            async with deploy(pipeline, settings) as deployment:
+            async with deploy([pipeline], settings) as deployment:
                 starting = asyncio.create_task(deployment.start_and_wait(settings.init_timeout))
                 await asyncio.wait([starting, stopping], return_when=asyncio.FIRST_COMPLETED)
                 if starting.cancel():

@@ -14,7 +14,9 @@ from omni_head.api.prompts import Plan
 from omni_head.head import Head
 from omni_head.requests import submission
 from omni_head.requests.job_builder import JobBuilder
+from omni_head.requests.models import Models
 from omni_head.requests.reply import Reply
+from omni_head.scheduling.job import time_limit_s
 from omni_pipeline import Chunk, InvalidRequest
 from omni_pipeline.errors import Aborted
 
@@ -24,12 +26,20 @@ _MAX_AT_ONCE = 4096
 class Client:
     def __init__(self, head: Head) -> None:
         self.head = head
-        self.job_builder = JobBuilder(head)
         self.adapters = AdapterLoader(head)
+        self._models = Models(head)
+        self._job_builder = self._models.all()[0]
         self._numbers = itertools.count()
         self._live = weakref.WeakValueDictionary[str, "Generation"]()
         self._live_lock = threading.Lock()
         self._expected: dict[threading.Event, str] = {}
+
+    @property
+    def job_builder(self) -> JobBuilder:
+        """For the pipeline's current version. Any thread may ask."""
+        if version := self.head.pipelines.named(self._job_builder.pipeline.name):
+            self._job_builder = self._models.builder(version)
+        return self._job_builder
 
     def new_id(self) -> str:
         """Returns a new request id. Any thread may call it."""
@@ -68,10 +78,11 @@ class Client:
     @property
     def room(self) -> int:
         """How many requests at once keep the stage with the most slots busy, and overfill no queue."""
-        stages = self.head.pipeline.stages
-        slots = [max(self.head.stage(stage.name).slots, 1) for stage in stages]
+        pipeline = self.job_builder.pipeline
+        stages, statuses = pipeline.stages, map(self.head.stage, map(pipeline.pool_name, pipeline.stages))
+        slots = [max(status.slots if status else 0, 1) for status in statuses]
         held = min(count + stage.max_queue for stage, count in zip(stages, slots, strict=True))
-        return min(2 * max(slots), held, self.head.pipeline.max_requests, _MAX_AT_ONCE)
+        return min(2 * max(slots), held, self.head.pipelines.limits.max_requests, _MAX_AT_ONCE)
 
     async def keep_busy(self, works: AsyncIterator[Coroutine[Any, Any, None]]) -> None:
         """Runs every coroutine in `works`, at most `room` at a time."""
@@ -106,13 +117,13 @@ class Generation:
             raise Aborted("the request was aborted")
         client, job, lora = self._client, self.job, self._plan.lora
         self._reply = reply = Reply(client.head, abort_is_error=False)
-        reply.timeout_s = job.timeout_s
+        reply.timeout_s = time_limit_s(job.version.pipeline, job.timeout_s)
         if self.is_aborted:
             reply.abort()
         if lora:
             with suppress(Aborted):
                 await reply.prepare(client.adapters.ensure_loaded(lora), f'adapter "{lora.lora_name}" loaded')
-                job = client.job_builder.with_lora(job, lora.lora_name)
+                job = JobBuilder(client.head, job.version).with_lora(job, lora.lora_name)
         await submission.start(
             reply, job, n=self._plan.choices, as_companions=True, wait_for_room=wait_for_room
         )

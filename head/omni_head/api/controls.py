@@ -11,7 +11,7 @@ from omni_head.api.client import Client
 from omni_head.api.outputs import ModelConfig
 from omni_head.api.prompts import LoRARequest, lora_location, read_lora
 from omni_head.control import orders
-from omni_head.control.controller import carry_out, stage_names
+from omni_head.control.controller import carry_out, pool_names
 from omni_head.control.results import ReplicaResult, have_succeeded
 from omni_head.requests.validation import convert
 from omni_pipeline.errors import Unavailable
@@ -151,4 +151,4 @@ def check_health(client: Client) -> None:
 
 
 def desired_states(client: Client, stages: Stages) -> list[DesiredState]:
-    return [client.head.desired(name) for name in stage_names(client.head, stage_list(stages))]
+    return [client.head.desired(name) for name in pool_names(client.head, stage_list(stages))]

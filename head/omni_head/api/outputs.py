@@ -89,7 +89,7 @@ def output_of(reply: Reply, job: Job, delivery: Delivery) -> OmniOutput:
         items = tuple(map(unpack_item, items))
     return OmniOutput(
         job.id,
-        reply.head.pipeline.stages.index(step.stage),
+        _index_of(step.stage.name, job, reply),
         step.stage.name,
         step.output,
         is_finished,
@@ -145,3 +145,8 @@ def _without_words(chunk: Chunk) -> Chunk:
         videos=chunk.videos,
         embedding=chunk.embedding,
     )
+
+
+def _index_of(stage: str, job: Job, reply: Reply) -> int:
+    """During a rollout, the request may have run on a version with other stages than its job's."""
+    return list((job.version if stage in job.version.pools else reply.version).pools).index(stage)

@@ -15,7 +15,7 @@ async def add(client: Client, name: str, ref_audio: Any, ref_text: str | None) -
     from omni_head.api import media
 
     name, ref_text = convert(name, str, within="name"), convert(ref_text or "", str, within="ref_text")
-    rate = voices.cloning_stage(client.head).input_sample_rate
+    rate = voices.cloning_stage(client.head, [client.job_builder.version]).input_sample_rate
     sample = await asyncio.to_thread(media.read_voice, ref_audio, ref_text, rate, Path())
     await voices.upload(client.head, DEFAULT_TENANT, name, sample)
 
@@ -27,4 +27,4 @@ async def remove(client: Client, name: str) -> None:
 
 async def names(client: Client) -> list[str]:
     uploaded = await client.head.voices.all(DEFAULT_TENANT)
-    return [*voices.own_voices(client.head), *(each.name for each in uploaded)]
+    return [*voices.own_voices(client.head, [client.job_builder.version]), *(each.name for each in uploaded)]

@@ -4,17 +4,16 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Coroutine, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from omni_head.background.host import Place, Version, Work
+from omni_head.background.host import Place, Work
 from omni_head.head import Head
 from omni_head.requests import submission
 from omni_head.requests.reply import Reply
 from omni_head.scheduling.job import Ending, Job
 from omni_head.scheduling.saved import Saved
 from omni_pipeline import OmniError
-from omni_pipeline.config.spec import Pipeline
+from omni_pipeline.config.versions import Version
 
 log = logging.getLogger(__name__)
 
@@ -55,12 +54,6 @@ class ReplyWork:
         if goes_on:
             self._reply.hand_over()
         self._reply.close()
-
-
-@dataclass(frozen=True)
-class _OnlyVersion:
-    pipeline: Pipeline
-    id: str = ""
 
 
 class LoopHost:
@@ -104,7 +97,9 @@ class LoopHost:
                 del self._waiters[place]
 
     def version(self, pipeline: str, version_id: str) -> Version | None:
-        return _OnlyVersion(self._head.pipeline) if pipeline == self._head.pipeline.name else None
+        pipelines = self._head.pipelines
+        current = next((each for each in pipelines.current if each.name == pipeline), None)
+        return pipelines.version(pipeline, version_id) or current
 
     async def admit(self, place: Place, version: Version, job: Job) -> Work:
         return (await self.submit(place, job))[2]
@@ -119,7 +114,7 @@ class LoopHost:
         except BaseException:
             reply.close()
             raise
-        return reply.job, _OnlyVersion(self._head.pipeline), ReplyWork(reply)
+        return reply.job, reply.version, ReplyWork(reply)
 
     async def close(self) -> None:
         self._is_closed = True

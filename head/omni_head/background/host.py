@@ -7,18 +7,10 @@ from omni_head.scheduling.job import Ending, Job
 from omni_head.scheduling.saved import Saved
 from omni_head.store.records import Store
 from omni_pipeline import OmniError
-from omni_pipeline.config.spec import Pipeline
+from omni_pipeline.config.versions import Version
 
 Place = tuple[str, str]
 """A job's collection and key in the store."""
-
-
-class Version(Protocol):
-    @property
-    def id(self) -> str: ...
-
-    @property
-    def pipeline(self) -> Pipeline: ...
 
 
 class Work(Protocol):

@@ -4,11 +4,12 @@ from msgspec.msgpack import encode
 
 from omni_head.background.archive import Archive
 from omni_head.background.formats import StoredRequest, StoredStep, Summary
-from omni_head.background.host import Host, Place, Version, Work
+from omni_head.background.host import Host, Place, Work
 from omni_head.background.owned_job import Journal, OwnedJob, Phase
 from omni_head.background.successor import Successor
 from omni_head.scheduling.job import Job, time_limit_s
 from omni_head.store.records import Write, Written
+from omni_pipeline.config.versions import Version
 from omni_pipeline.errors import Unavailable
 
 TICK_S = 0.5

@@ -21,12 +21,13 @@ from omni_head.background.formats import (
     summary_of,
 )
 from omni_head.background.history import History
-from omni_head.background.host import Host, Place, Version
+from omni_head.background.host import Host, Place
 from omni_head.background.owned_job import LEASE_S, Journal, OwnedJob, closing_write
 from omni_head.background.takeovers import Fit, Takeovers, after_claim, reason_to_end
 from omni_head.scheduling.job import Job
 from omni_head.scheduling.saved import Saved, SavedRun
 from omni_head.store.records import Lease, Write, Written
+from omni_pipeline.config.versions import Version
 from omni_pipeline.errors import NotFound, OmniError, Overloaded, StageFailed, Unavailable
 from omni_pipeline.route import Step
 
@@ -160,6 +161,8 @@ class Successor:
         job = Job(
             id=lease.key,
             prompt=request.prompt,
+            version=version,
+            keeps_version=True,
             route=tuple(Step(version.pipeline.stage(s.stage), s.inputs, s.output) for s in summary.route),
             params=request.params,
             stream=summary.is_streamed,

@@ -70,7 +70,7 @@ class Call:
         dialogue: Dialogue = Dialogue(
             self._config, self._pipeline, self._detectors, events, memory, self._on_idle, saved.note_change
         )
-        self._dialogue, left_s = dialogue, head.pipeline.max_call_s
+        self._dialogue, left_s = dialogue, self._pipeline.spec.max_call_s
         if self._resumed:
             dialogue.restore(self._resumed.snapshot)
             self._resumed, left_s = None, self._config.expires_at - time.time()
@@ -151,9 +151,7 @@ class Call:
 
     def _expire(self) -> None:
         self._can_resume = False
-        problem = (
-            f"the call has reached its limit of {self._pipeline.head.pipeline.max_call_s:g} s (max_call_s)"
-        )
+        problem = f"the call has reached its limit of {self._pipeline.spec.max_call_s:g} s (max_call_s)"
         self._end(CloseCode.NORMAL, "the session has expired", CodedError(problem, "session_expired"))
 
     def _on_out_of_memory(self) -> None:

@@ -1,7 +1,7 @@
 """What a head's pipeline can do for a call."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -15,7 +15,7 @@ from omni_head.control.controller import carry_out
 from omni_head.requests.job_builder import JobBuilder
 from omni_pipeline import InvalidRequest
 from omni_pipeline.config.spec import Modality, StageSpec
-from omni_pipeline.errors import OmniError
+from omni_pipeline.errors import NotFound, OmniError, unknown
 from omni_pipeline.route import Route
 
 DEFAULT_CONTEXT_TOKENS = 8192
@@ -26,8 +26,8 @@ _ANSWER_TIMEOUT_S = 5
 
 class CallPipeline:
     def __init__(self, job_builder: JobBuilder) -> None:
-        self.job_builder, self.head = job_builder, job_builder.head
-        self._name, stages = self.head.pipeline.name, self.head.pipeline.stages
+        self.job_builder, self.head, self.spec = job_builder, job_builder.head, job_builder.pipeline
+        self._name, stages = self.spec.name, self.spec.stages
         self._accepted = {modality for stage in stages for modality in stage.accepts}
         self._outputs = {stage.final_output_type for stage in stages}
         self._writer = next((each for each in reversed(stages) if each.final_output_type == "text"), None)
@@ -53,7 +53,13 @@ class CallPipeline:
 
     # Sessions
 
-    def new_session(self) -> Session:
+    def session_with(self, changes: Sequence[Json], pcm_only: bool) -> Session:
+        session = self._new_session()
+        for each in filter(None, changes):
+            session = self.updated(session, each, "session", pcm_only)
+        return session
+
+    def _new_session(self) -> Session:
         audio = (
             AudioSettings() if "audio" in self._accepted else AudioSettings(AudioInput(turn_detection=None))
         )
@@ -63,7 +69,7 @@ class CallPipeline:
     def updated(self, session: Session, changes: Json, within: str, pcm_only: bool) -> Session:
         """Like `Session.updated`, but also raises if the pipeline cannot do what the changes ask."""
         session = session.updated(changes, within)
-        self.job_builder.check_model(session.model)
+        self._check_model(session.model)
         if session.type == "transcription":
             self.job_builder.transcription_route()
         elif (wanted := "audio" if session.speaks else "text") not in self._outputs:
@@ -76,6 +82,14 @@ class CallPipeline:
             audio = AudioSettings(replace(audio.input, format=PCM), replace(audio.output, format=PCM))
             session = replace(session, audio=audio)
         return session
+
+    def _check_model(self, model: str) -> None:
+        """A call may change to one of its pipeline's adapters, but not to another pipeline."""
+        names = [self._name, *self.job_builder.known_loras()]
+        named = self.head.pipelines.named(model)
+        matches = any(each.name == self._name for each in self.head.pipelines.matching(model))
+        if not (model in names or (named.name == self._name if named else matches)):
+            raise NotFound(f"{unknown('model', model, names)}; a call stays with its pipeline", param="model")
 
     def check_accepts(self, modality: Modality, param: str) -> None:
         if modality not in self._accepted:
@@ -98,7 +112,7 @@ class CallPipeline:
     def prompt_room(self, session: Session) -> int:
         """How many tokens a prompt may have, so that the answer still fits in the context."""
         self.refresh_context()
-        context = self.head.pipeline.call_context_tokens or self._context_tokens or DEFAULT_CONTEXT_TOKENS
+        context = self.spec.call_context_tokens or self._context_tokens or DEFAULT_CONTEXT_TOKENS
         usual = (self._writer and self._writer.default_sampling_params.max_tokens) or _DEFAULT_ANSWER_TOKENS
         return context - min(
             usual if session.max_output_tokens == "inf" else session.max_output_tokens, context // 2
@@ -107,13 +121,13 @@ class CallPipeline:
     def refresh_context(self) -> None:
         """Asks the writing stage for its context length, in the background and at most once a minute."""
         is_due = self.head.now() - self._asked_at > _ASK_EVERY_S
-        if is_due and self._writer and self.head.stage(self._writer.name).up:
+        if is_due and self._writer and self.head.up(self.spec.pool_name(self._writer)):
             self._asked_at, self._asking = self.head.now(), asyncio.create_task(self._ask(self._writer))
 
     async def _ask(self, stage: StageSpec) -> None:
         with suppress(OmniError):
             results = await carry_out(
-                self.head, orders.Describe(stages=(stage.name,), timeout_s=_ANSWER_TIMEOUT_S)
+                self.head, orders.Describe(stages=(self.spec.pool_name(stage),), timeout_s=_ANSWER_TIMEOUT_S)
             )
             lengths = [each.value.get("max_model_len") for each in results if isinstance(each.value, dict)]
             self._context_tokens = min(

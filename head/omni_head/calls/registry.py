@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from omni_head.calls.channel import Channel, Json
 from omni_head.calls.events import new_id
 from omni_head.calls.settings import CallSettings
-from omni_head.requests.job_builder import JobBuilder
+from omni_head.requests.models import Models
 from omni_head.tenants.tenant import Tenant
 from omni_pipeline.errors import Overloaded
 
@@ -27,9 +27,10 @@ _LAST_EVENTS_S = 1.5
 class Calls:
     """The code for calls needs NumPy and FFmpeg, so it is loaded for the first call."""
 
-    def __init__(self, job_builder: JobBuilder, settings: CallSettings) -> None:
-        self.settings, self._job_builder, self._head = settings, job_builder, job_builder.head
-        self._shared: tuple[CallPipeline, Detectors] | None = None
+    def __init__(self, models: Models, settings: CallSettings) -> None:
+        self.settings, self._models, self._head = settings, models, models.head
+        self._pipelines: dict[str, CallPipeline] = {}
+        self._detectors: Detectors | None = None
         self._saved: SavedCalls | None = None
         self._open: set[Call] = set()
         """A resumed call and its earlier connection are both here until that has closed."""
@@ -37,34 +38,37 @@ class Calls:
         self._none_is_open = asyncio.Event()
         self._draining = asyncio.create_task(self._drain())
 
-    async def session(self, changes: Sequence[Json], *, pcm_only: bool = False) -> "Session":
-        """The default session, with each of the changes in turn. Raises if the pipeline cannot serve it."""
-        pipeline, _ = await self._load()
-        session = pipeline.new_session()
-        for each in filter(None, changes):
-            session = pipeline.updated(session, each, "session", pcm_only)
-        return session
+    async def session(self, changes: Sequence[Json], tenant: Tenant) -> "Session":
+        """The default session, with each of the changes in turn. Raises if its pipeline cannot serve it."""
+        await self._load()
+        return self._pipeline_for(changes, tenant).session_with(changes, False)
 
     async def open(self, changes: Sequence[Json], tenant: Tenant, *, pcm_only: bool = False) -> "Call":
         """Raises Overloaded at the limit on calls, and Unavailable while the head drains."""
-        session = await self.session(changes, pcm_only=pcm_only)
+        await self._load()
         from omni_head.calls.dialogue import CallConfig
 
-        expires_at = int(time.time() + self._head.pipeline.max_call_s)
-        return await self._admit(CallConfig(new_id("sess"), session, expires_at, pcm_only, tenant.name), None)
+        pipeline = self._pipeline_for(changes, tenant)
+        session, expires_at = pipeline.session_with(changes, pcm_only), time.time() + pipeline.spec.max_call_s
+        config = CallConfig(new_id("sess"), session, int(expires_at), pcm_only, tenant.name)
+        return await self._admit(config, pipeline, None)
 
     async def resume(self, call_id: str, changes: Json, tenant: Tenant, *, pcm_only: bool = False) -> "Call":
         """Like `open`, for a call in the store. Raises NotFound, or Unavailable if the store is away."""
-        pipeline, _ = await self._load()
+        await self._load()
         from omni_head.calls.dialogue import CallConfig
 
         resumed = await self._saved_calls().find(tenant.name, call_id)
-        session = pipeline.updated(resumed.snapshot.session(), changes, "session", pcm_only)
+        before = resumed.snapshot.session()
+        pipeline = self._pipeline_for([{"model": before.model}], tenant)
+        session = pipeline.updated(before, changes, "session", pcm_only)
         config = CallConfig(call_id, session, resumed.snapshot.expires_at, pcm_only, tenant.name)
-        return await self._admit(config, resumed)
+        return await self._admit(config, pipeline, resumed)
 
-    async def _admit(self, config: "CallConfig", resumed: "Resumed | None") -> "Call":
-        pipeline, detectors = await self._load()
+    async def _admit(
+        self, config: "CallConfig", pipeline: "CallPipeline", resumed: "Resumed | None"
+    ) -> "Call":
+        detectors = await self._load()
         from omni_head.calls.call import Call
 
         if detectors.speech and detectors.speech.is_full:
@@ -97,7 +101,7 @@ class Calls:
             task.cancel()
         if self._saved:
             self._saved.close()
-        for each in self._shared or ():
+        for each in filter(None, (*self._pipelines.values(), self._detectors)):
             each.close()
 
     async def _drain(self) -> None:
@@ -118,12 +122,27 @@ class Calls:
         self._saved = self._saved or SavedCalls(self._head.store)
         return self._saved
 
-    async def _load(self) -> "tuple[CallPipeline, Detectors]":
-        if self._shared is None:
+    async def _load(self) -> "Detectors":
+        if self._detectors is None:
             await asyncio.to_thread(importlib.import_module, "omni_head.calls.call")
-        if self._shared is None:  # Another call may have got here first.
-            from omni_head.calls.call_pipeline import CallPipeline
+        if self._detectors is None:  # Another call may have got here first.
             from omni_head.calls.input import Detectors
 
-            self._shared = CallPipeline(self._job_builder), Detectors(self.settings.turn_model)
-        return self._shared
+            self._detectors = Detectors(self.settings.turn_model)
+        return self._detectors
+
+    def _pipeline_for(self, changes: Sequence[Json], tenant: Tenant) -> "CallPipeline":
+        """The one that the session's `model` names, or else the first that can hear."""
+        from omni_head.calls.call_pipeline import CallPipeline
+
+        given = {key: value for each in filter(None, changes) for key, value in each.items() if value}
+        if isinstance(model := given.get("model"), str):
+            builder = self._models.find(model, tenant)
+        elif given.get("type") == "transcription":
+            builder = self._models.first_with(lambda each: each.transcription_route(), tenant)
+        else:
+            builder = self._models.first_with(lambda each: each.final_outputs("audio"), tenant)
+        pipeline = self._pipelines.get(builder.pipeline.name)
+        if pipeline is None or pipeline.job_builder is not builder:
+            pipeline = self._pipelines[builder.pipeline.name] = CallPipeline(builder)
+        return pipeline

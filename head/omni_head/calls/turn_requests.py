@@ -60,7 +60,7 @@ class TurnRequests:
         if self.pipeline.needs_only_words:
             return {}
         takes_earlier_audio = any(
-            {"text", "audio"} <= set(each.accepts) for each in self.pipeline.head.pipeline.stages
+            {"text", "audio"} <= set(each.accepts) for each in self.pipeline.spec.stages
         )
         return {
             entry: entry.clip

@@ -85,7 +85,7 @@ def drill(
 
     async def main() -> int:
         signals = command.stop_signals()
-        async with deploy(pipeline, Settings(init_timeout=init_timeout, logs=logs)) as deployment:
+        async with deploy([pipeline], Settings(init_timeout=init_timeout, logs=logs)) as deployment:
             stopped_by = await options.unless_signalled(work(DrillFleet(deployment, init_timeout)), signals)
         return 128 + stopped_by if stopped_by else 0
 

@@ -72,7 +72,7 @@ class CallLoad:
                 self._usual_s[name] = min(self._usual_s.get(name, math.inf), metrics["run_s"] or 0)
                 if metrics["longest_gap_s"]:
                     self._streaming.add(name)
-        return [stage.name for stage in self._head.pipeline.stages if stage.name in self._usual_s]
+        return [stage.name for stage in self._fleet.version.pipeline.stages if stage.name in self._usual_s]
 
     async def _undisturbed_call(self) -> list[Turn]:
         async with self._open() as caller:
@@ -179,7 +179,7 @@ def _question(pipeline: Pipeline, prompt: Prompt) -> Question:
 @asynccontextmanager
 async def serving_calls(fleet: DrillFleet, prompt: Prompt, clients: int) -> AsyncIterator[CallLoad]:
     """Serves the fleet on a free port of loopback, with keys that only the drill knows."""
-    key, pipeline = secrets.token_urlsafe(), fleet.head.pipeline
+    key, pipeline = secrets.token_urlsafe(), fleet.version.pipeline
     auth = Auth((key,), (secrets.token_urlsafe(),))
     async with serve_http(Siblings(fleet.deployment), "127.0.0.1", 0, auth) as port:
         yield CallLoad(fleet, f"ws://127.0.0.1:{port}/v1/realtime", key, _question(pipeline, prompt), clients)

@@ -19,7 +19,7 @@ _MID_STREAM_WAIT_S = 5
 class RequestLoad:
     def __init__(self, fleet: DrillFleet, prompt: Prompt, route: Route, clients: int) -> None:
         self._fleet, self._head, self._clients = fleet, fleet.head, clients
-        self._job = JobBuilder(self._head).job("drill", prompt, route, {}, stream=True)
+        self._job = JobBuilder(self._head, fleet.version).job("drill", prompt, route, {}, stream=True)
         self._expected: dict[str, str] = {}
 
     async def prepare(self) -> list[str]:
@@ -36,15 +36,15 @@ class RequestLoad:
             stop.set()
 
     async def _inject_fault(self, result: Round) -> None:
-        head, stage = self._head, result.stage
+        head, stage, pool = self._head, result.stage, self._fleet.version.pools[result.stage].name
         with suppress(TimeoutError):  # A stage that answers all at once is never in mid-stream.
             await asyncio.wait_for(
                 head.until(lambda: bool(self._streams_by_replica(stage))), _MID_STREAM_WAIT_S
             )
         await self._fleet.until(
-            lambda: any(each.in_flight for each in head.replicas(stage)), f'busy in "{stage}"'
+            lambda: any(each.in_flight for each in head.replicas(pool)), f'busy in "{stage}"'
         )
-        streams, up = self._streams_by_replica(stage), [r for r in head.replicas(stage) if r.status == "up"]
+        streams, up = self._streams_by_replica(stage), [r for r in head.replicas(pool) if r.status == "up"]
         victim = max(up, key=lambda replica: (streams[replica.id], replica.in_flight))
         result.hit = victim.in_flight
         await self._fleet.inject(result.fault, victim)

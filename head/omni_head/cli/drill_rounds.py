@@ -99,6 +99,7 @@ class DrillFleet:
     def __init__(self, deployment: Deployment, timeout_s: float) -> None:
         self.deployment, self.timeout_s = deployment, timeout_s
         self.head: Head = deployment.head
+        self.version = self.head.pipelines.current[0]
 
     async def until(self, condition: Callable[[], bool], state: str) -> None:
         try:
@@ -107,8 +108,8 @@ class DrillFleet:
             raise TimedOut(f"the fleet was not {state} after {self.timeout_s:g} s") from None
 
     async def until_full_size(self) -> None:
-        head, stages = self.head, self.head.pipeline.stages
-        await self.until(lambda: all(head.stage(s.name).up >= s.num_replicas for s in stages), "at full size")
+        sizes = [(self.version.pools[s.name].name, s.num_replicas) for s in self.version.pipeline.stages]
+        await self.until(lambda: all(self.head.up(pool) >= size for pool, size in sizes), "at full size")
 
     async def inject(self, fault: str, victim: ReplicaStatus) -> None:
         """Signals the replica at once, and returns when the head has given it up."""

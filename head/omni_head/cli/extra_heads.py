@@ -31,10 +31,9 @@ _RESTART_PAUSE_S = 1
 
 
 class HeadSettings(msgspec.Struct, frozen=True):
-    pipeline: Pipeline
+    pipelines: list[Pipeline]
     coordinators: list[str]
     credentials: Credentials
-    has_launcher: bool
     host: str
     port: int
     auth: Auth

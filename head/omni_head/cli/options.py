@@ -5,7 +5,7 @@ import functools
 import resource
 import signal
 import sys
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from typing import Any, TypeVar, get_args
@@ -22,12 +22,13 @@ from omni_pipeline.config.loader import parse_overrides
 from omni_pipeline.config.spec import Pipeline
 from omni_pipeline.errors import PipelineError
 from omni_runtime import command
-from omni_runtime.pipelines import load_pipeline
+from omni_runtime.pipelines import load_pipeline, load_pipelines
 from omni_runtime.security.options import credentials_options
 
 T = TypeVar("T")
 
 pipeline_argument = click.argument("source", metavar="PIPELINE")
+pipelines_argument = click.argument("sources", metavar="PIPELINE...", nargs=-1, required=True)
 lb_policy_option = command.option(
     "--lb-policy",
     metavar="NAME",
@@ -81,7 +82,17 @@ def settings_options(inner: Callable[..., None]) -> Callable[..., None]:
 
 
 def read_pipeline(source: str, stage_overrides: str | None, lb_policy: str | None = None) -> Pipeline:
-    pipeline = load_pipeline(source, parse_overrides(stage_overrides))
+    return _with_policy(load_pipeline(source, parse_overrides(stage_overrides)), lb_policy)
+
+
+def read_pipelines(
+    sources: Sequence[str], stage_overrides: str | None, lb_policy: str | None = None
+) -> list[Pipeline]:
+    pipelines = load_pipelines(sources, parse_overrides(stage_overrides))
+    return [_with_policy(each, lb_policy) for each in pipelines]
+
+
+def _with_policy(pipeline: Pipeline, lb_policy: str | None) -> Pipeline:
     if lb_policy is None:
         return pipeline
     try:

@@ -95,7 +95,7 @@ def _deployed(
 
     async def main() -> int:
         signals = command.stop_signals()
-        async with deploy(pipeline, settings) as deployment:
+        async with deploy([pipeline], settings) as deployment:
             stopped_by = await options.unless_signalled(work(deployment), signals)
         return 128 + stopped_by if stopped_by else 0
 
@@ -142,7 +142,8 @@ def read_prompt(
 
 async def _answer(deployment: Deployment, prompt: Prompt, route: Route, output_dir: Path | None) -> None:
     await deployment.start_replicas()
-    job = JobBuilder(deployment.head).job("run", prompt, route, {}, stream=True, wants_items=False)
+    builder = JobBuilder(deployment.head, deployment.head.pipelines.current[0])
+    job = builder.job("run", prompt, route, {}, stream=True, wants_items=False)
     outputs: dict[str, list[Chunk]] = {step.stage.name: [] for step in job.route if step.output}
     texts = [step.stage.name for step in job.route if step.output == "text"]
     bars: dict[str, Any] = {}

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from tempfile import TemporaryDirectory
 
 import click
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 @click.command()
-@options.pipeline_argument
+@options.pipelines_argument
 @command.option("--host", default="127.0.0.1", help="Address for HTTP.")
 @command.option("--port", type=command.PORT, default=8000, help="HTTP port.")
 @command.option(
@@ -96,7 +97,7 @@ log = logging.getLogger(__name__)
 @options.settings_options
 @command.reports_errors
 def serve(
-    source: str,
+    sources: tuple[str, ...],
     host: str,
     port: int,
     api_server_count: int,
@@ -112,9 +113,9 @@ def serve(
     webrtc_host: str | None,
     settings: Settings,
 ) -> None:
-    """Serve PIPELINE over an OpenAI-compatible HTTP API."""
+    """Serve each PIPELINE over an OpenAI-compatible HTTP API."""
     settings.logs.start("head")
-    pipeline = options.read_pipeline(source, stage_overrides, lb_policy)
+    pipelines = options.read_pipelines(sources, stage_overrides, lb_policy)
     for variable in ("OMNI_API_KEY", "OMNI_ADMIN_KEY", "OMNI_TENANTS"):
         if not os.environ.get(variable, "unset").strip():  # click would treat an empty value as no key.
             raise PipelineError(f"{variable} is empty; unset it if there is to be no key")
@@ -123,11 +124,11 @@ def serve(
     check_ice_servers(ice_servers)
     auth = Auth(api_keys, admin_keys, tls, tenants_file)
     calls = CallSettings(turn_model, ice_servers, webrtc_host or host)
-    options.run_loop(_serve(pipeline, settings, host, port, auth, calls, api_server_count, drain_grace))
+    options.run_loop(_serve(pipelines, settings, host, port, auth, calls, api_server_count, drain_grace))
 
 
 async def _serve(
-    pipeline: Pipeline,
+    pipelines: list[Pipeline],
     settings: Settings,
     host: str,
     port: int,
@@ -137,7 +138,10 @@ async def _serve(
     drain_grace: float,
 ) -> None:
     signals = command.stop_signals()
-    async with deploy(pipeline, settings) as deployment, AsyncExitStack() as stack:
+    async with (
+        deploy(pipelines, replace(settings, takes_added_pipelines=True)) as deployment,
+        AsyncExitStack() as stack,
+    ):
         head, siblings = deployment.head, Siblings(deployment)
         if count > 1:
             folder = stack.enter_context(TemporaryDirectory(prefix="omnifleet-"))
@@ -147,10 +151,9 @@ async def _serve(
                 deployment.scaler.gather_needs = siblings.gather_needs
         port = await stack.enter_async_context(serve_http(siblings, host, port, auth, calls))
         head_settings = HeadSettings(
-            pipeline=pipeline,
+            pipelines=pipelines,
             coordinators=head.coordinators.addresses,
             credentials=settings.credentials,
-            has_launcher=deployment.launcher is not None,
             host=host,
             port=port,
             auth=auth,
@@ -166,7 +169,8 @@ async def _serve(
         stack.push_async_callback(others.stop)
         options.favour_the_event_loop()
         url = f"{'https' if auth.tls else 'http'}://{command.join_address(host, port)}"
-        log.info('serving "%s" on %s%s', pipeline.name, url, f" with {count} heads" if count > 1 else "")
+        names = ", ".join(f'"{each.name}"' for each in pipelines)
+        log.info("serving %s on %s%s", names, url, f" with {count} heads" if count > 1 else "")
         log.info("replicas join with --coordinator %s", head.coordinators)
         if not (auth.needs_key or auth.tls.ca or is_loopback(host)):
             log.warning("there is no --api-key, so whoever reaches %s may use the models", url)

@@ -53,13 +53,10 @@ async def _serve(head_settings: HeadSettings) -> None:
         credentials=head_settings.credentials,
         telemetry=head_settings.telemetry,
         store=head_settings.store,
+        takes_added_pipelines=True,
     )
-    async with deploy(head_settings.pipeline, settings) as deployment:
+    async with deploy(head_settings.pipelines, settings) as deployment:
         head = deployment.head
-        for stage in head_settings.pipeline.stages:
-            head.set_launches(
-                stage.name, (), is_launched=head_settings.has_launcher and stage.num_replicas > 0
-            )
         siblings = Siblings(deployment, head_settings.index, head_settings.count, head_settings.folder)
         async with (
             siblings.answering(),

@@ -10,7 +10,7 @@ from omni_head.control import orders
 from omni_head.control.results import ReplicaResult
 from omni_head.control.stage_order import StageOrder
 from omni_head.head import Head
-from omni_pipeline import InvalidRequest, PipelineError
+from omni_pipeline import InvalidRequest
 from omni_pipeline.errors import NotFound, unknown
 from omni_pipeline.settings import MAX_LORAS
 
@@ -19,24 +19,24 @@ log = logging.getLogger(__name__)
 MAX_ARGUMENT_BYTES = 256 << 20
 
 
-def stage_names(head: Head, stages: Sequence[str | int] | None) -> list[str]:
-    """Stages may be given by name or by index. None means all."""
+def pool_names(head: Head, stages: Sequence[str | int] | None) -> list[str]:
+    """The pools of these stages, which may be given by name or by index. None means all."""
     if stages is None:
-        return [stage.name for stage in head.pipeline.stages]
+        return head.pipelines.pool_names
     if not stages:
         raise InvalidRequest("stages: name at least one, or leave it out for all", param="stages")
     try:
-        return list(dict.fromkeys(head.pipeline.stage(str(stage)).name for stage in stages))
-    except PipelineError as error:
+        return list(dict.fromkeys(head.pipelines.find_pool(str(stage)) for stage in stages))
+    except NotFound as error:
         raise NotFound(str(error), param="stages") from None
 
 
 async def carry_out(head: Head, order: orders.Order) -> list[ReplicaResult]:
     """Carries out the order, and returns each replica's result. Raises only if the order is invalid."""
-    stages = stage_names(head, order.stages)
+    stages = pool_names(head, order.stages)
     loras = sorted({name for stage in stages for name in head.desired(stage).loras})
     if isinstance(order, orders.AddLora):
-        if order.name == head.pipeline.name:
+        if head.pipelines.named(order.name):
             raise InvalidRequest(f'name: "{order.name}" is the pipeline\'s own name', param="name")
         if len({*loras, order.name}) > MAX_LORAS:
             raise InvalidRequest(f"there are already {MAX_LORAS} adapters", param="name")

@@ -87,7 +87,7 @@ class StageOrder:
         results = await self._applied(name, setting)
         statuses = {result.status for result in results}
         none_did = statuses & {"failed", "unsupported"} and not statuses & {"ok", "timeout"}
-        if none_did and self._head.stage(self._stage).settings[name] == setting:
+        if none_did and self._head.settings(self._stage)[name] == setting:
             await self._set(name, before)
         return results
 
@@ -95,7 +95,7 @@ class StageOrder:
         return await self._applied(name, self._change(name, value))
 
     def _change(self, name: str, value: Value) -> Setting:
-        setting = successor(self._head.stage(self._stage).settings.get(name, UNSET), value, time.time_ns())
+        setting = successor(self._head.settings(self._stage).get(name, UNSET), value, time.time_ns())
         self._head.change_settings(self._stage, {name: setting})
         return setting
 
@@ -170,5 +170,7 @@ class StageOrder:
     def _from_all(self, outcome: Outcome) -> Results:
         """A result for each replica, or else one for the stage."""
         return [ReplicaResult.of(replica, outcome) for replica in self._connected()] or [
-            ReplicaResult(self._stage, None, None, outcome.status, outcome.message)
+            ReplicaResult(
+                self._head.pipelines.label(self._stage), None, None, outcome.status, outcome.message
+            )
         ]

@@ -18,6 +18,7 @@ class Probe(NamedTuple):
 
     replica_id: str
     address: str
+    timeout_s: float
 
 
 class HangUp(NamedTuple):

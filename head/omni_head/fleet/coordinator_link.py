@@ -1,37 +1,54 @@
-"""A head's dealings with its coordinators: it hears of replicas, and has its stages' settings stored."""
+"""A head's dealings with its coordinators: it hears of replicas and settings, and has its settings stored."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 
 from omni_coordinator import clients
 from omni_coordinator.access import Coordinators
 from omni_coordinator.stage_settings import StageKey, from_proto
-from omni_head.fleet.pool import StagePool
 from omni_pipeline.settings import Settings
 from omni_proto.v1.coordinator_pb2 import Snapshot
 
 
 class CoordinatorLink:
-    def __init__(self, coordinators: Coordinators, pipeline: str, pools: Mapping[str, StagePool]) -> None:
-        self._coordinators, self._pipeline, self._pools = coordinators, pipeline, pools
-        self._stored: dict[str, Settings] = {name: {} for name in pools}
-        self._watching: asyncio.Task[None] | None = None
+    def __init__(
+        self,
+        coordinators: Coordinators,
+        own_settings: Callable[[], Mapping[StageKey, Settings]],
+        on_snapshot: Callable[[StageKey, Snapshot, Settings], None],
+    ) -> None:
+        self._coordinators, self._own_settings, self._on_snapshot = coordinators, own_settings, on_snapshot
+        self._stored: dict[StageKey, Settings] = {}
+        self._watching: dict[str, tuple[set[str], asyncio.Task[None]]] = {}
         self._publishing: asyncio.Task[bool] | None = None
 
-    def watch(self, on_snapshot: Callable[[Snapshot, Settings], None]) -> None:
-        def receive(snapshot: Snapshot) -> None:
-            self._stored[snapshot.stage] = from_proto(snapshot.settings)
-            on_snapshot(snapshot, self._stored[snapshot.stage])
+    def has_heard_of(self, key: StageKey) -> bool:
+        return key in self._stored
 
-        watching = clients.watch(self._coordinators, self._pipeline, list(self._pools), receive)
-        self._watching = asyncio.create_task(watching)
+    def watch(self, keys: Collection[StageKey]) -> None:
+        """Follows these stages from now on. Each that is new to it gets a snapshot."""
+        wanted = defaultdict[str, set[str]](set)
+        for key in keys:
+            wanted[key.pipeline].add(key.stage)
+        for pipeline, (stages, task) in list(self._watching.items()):
+            if stages != wanted.get(pipeline):
+                task.cancel()
+                del self._watching[pipeline]
+        for pipeline, stages in wanted.items():
+            if pipeline not in self._watching:
+                follow = clients.watch(
+                    self._coordinators, pipeline, list(stages), partial(self._receive, pipeline)
+                )
+                self._watching[pipeline] = stages, asyncio.create_task(follow)
 
     async def publish(self) -> bool:
         """Gives a coordinator the settings that it lacks. False if none could store them."""
-        for stage, settings in self._unstored():
-            if not await clients.publish(self._coordinators, StageKey(self._pipeline, stage), settings):
+        for key, settings in self._unstored():
+            if not await clients.publish(self._coordinators, key, settings):
                 return False
-            self._stored[stage] = settings
+            self._stored[key] = settings
         return True
 
     def publish_in_background(self) -> None:
@@ -42,12 +59,17 @@ class CoordinatorLink:
         await clients.drain(self._coordinators, replica_id)
 
     async def close(self) -> None:
-        if tasks := [task for task in (self._watching, self._publishing) if task]:
+        if tasks := [
+            task for task in (*(each[1] for each in self._watching.values()), self._publishing) if task
+        ]:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
 
-    def _unstored(self) -> list[tuple[str, Settings]]:
-        return [
-            (name, pool.settings) for name, pool in self._pools.items() if pool.settings != self._stored[name]
-        ]
+    def _receive(self, pipeline: str, snapshot: Snapshot) -> None:
+        key = StageKey(pipeline, snapshot.stage)
+        self._stored[key] = from_proto(snapshot.settings)
+        self._on_snapshot(key, snapshot, self._stored[key])
+
+    def _unstored(self) -> list[tuple[StageKey, Settings]]:
+        return [(key, own) for key, own in self._own_settings().items() if own != self._stored.get(key, {})]

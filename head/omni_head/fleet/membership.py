@@ -5,14 +5,17 @@ nothing that a coordinator says or forgets disturbs running work.
 """
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Protocol
 
 from omni_head.fleet.actions import Action, Dial, HangUp, Probe, Send
-from omni_head.fleet.pool import StagePool
+from omni_head.fleet.pool import PoolUse, StagePool
+from omni_head.fleet.pools import Pools
 from omni_head.fleet.replica_state import LinkPhase, ReplicaState
-from omni_pipeline.config.spec import Pipeline
+from omni_pipeline.config.spec import Pipeline, StageSpec
+from omni_pipeline.config.versions import PoolId, StageVersion
 from omni_pipeline.settings import Settings
 from omni_proto.v1 import coordinator_pb2 as pb
 from omni_wire import messages as wire
@@ -25,6 +28,7 @@ DIAL_TIMEOUT_S = 5.0
 LISTED_WHILE_DOWN_S = 60.0
 PING_EVERY_S = 1.0
 _LONGEST_REDIAL_PAUSE_S = 1.0
+_LONGEST_HEARTBEAT_S = 0.2
 
 
 class Listener(Protocol):
@@ -36,6 +40,11 @@ class Listener(Protocol):
 
     def on_settings(self, pool: StagePool, now: float) -> None: ...
 
+    def on_pool(self, pool: StagePool) -> None:
+        """The pool is new, or its stage's keys have changed."""
+
+    def on_pool_removed(self, pool: StagePool) -> None: ...
+
     def has_queue(self, pool: StagePool) -> bool: ...
 
 
@@ -43,49 +52,96 @@ class Membership:
     large_fleet = 100
     """With more replicas than this, idle ones send no heartbeats. They only answer a ping now and then."""
 
-    def __init__(self, pipeline: Pipeline, listener: Listener) -> None:
-        self.pools = {stage.name: StagePool(stage) for stage in pipeline.stages}
+    def __init__(self, listener: Listener) -> None:
+        self.pools = Pools()
         self.replicas: dict[str, ReplicaState] = {}
         self.evictions: Counter[str] = Counter()
-        """By stage: replicas that went down other than by draining."""
-        self.heartbeat_s = min(pipeline.suspect_after_s / 5, 0.2)
-        self._patience_s = max(4 * pipeline.evict_after_s, 5 * PING_EVERY_S)
-        self._pipeline = pipeline
+        """By pool name: replicas that went down other than by draining."""
+        self.heartbeat_s = _LONGEST_HEARTBEAT_S
+        """The shortest of any pool's."""
         self._listener = listener
         self._calls: dict[int, dict[str, wire.Outcome]] = {}
         self._actions: list[Action] = []
         self._to_flush: dict[ReplicaState, None] = {}
 
+    # From the catalog
+
+    def pool(self, id: PoolId, pipeline: Pipeline, stage: StageSpec) -> StagePool:
+        """Adds the pool if it is new. It then has the settings of the name's other versions."""
+        if (pool := self.pools.get(id)) is None:
+            pool = StagePool(id, PoolUse(pipeline, stage))
+            for other in self.pools.named(id.name):
+                pool.merge_settings(other.settings, other.paused_at or 0)
+            self.pools.add(pool)
+            self._listener.on_pool(pool)
+        return pool
+
+    def set_use(self, pool: StagePool, use: PoolUse) -> None:
+        before = pool.use
+        pool.set_use(use)
+        if use.stage is not before.stage:
+            self._listener.on_pool(pool)
+        if (use.is_needed, use.is_accepted) != (before.is_needed, before.is_accepted):
+            for replica in pool.replicas.values():
+                replica.link.pinged_at = -math.inf  # So that the next tick tells it.
+
+    def regroup(self) -> None:
+        """Call it when the pools in use have changed. A replica may then belong in another one."""
+        self.heartbeat_s = min((_heartbeat_s(pool) for pool in self.pools), default=_LONGEST_HEARTBEAT_S)
+        for replica in self.replicas.values():
+            pool, version = replica.pool, replica.version
+            best = self.pools.best_for(pool.name, version)
+            if replica.link.phase is LinkPhase.REFUSED:
+                replica.is_misplaced = replica.is_listed and best is not None and best.admits(version)
+            else:
+                likeness = pool.id.version.likeness(version) if pool.use.is_in_use else 0
+                replica.is_misplaced = best is not None and best.id.version.likeness(version) > likeness
+            pool.refresh(replica)
+
     # From the coordinator
 
-    def snapshot(self, stage: str, records: Iterable[pb.Replica], now: float) -> None:
-        if (pool := self.pools.get(stage)) is None:
-            return
+    def snapshot(self, name: str, records: Iterable[pb.Replica], now: float) -> None:
         listed = {record.id: record for record in records}
         for record in listed.values():
             if record.id not in self.replicas:
-                self.replicas[record.id] = pool.add(record)
-        for replica in pool.replicas.values():
+                self._add(name, record)
+        for replica in [each for pool in self.pools.named(name) for each in pool.replicas.values()]:
             if replica.id in listed:
-                self._update_listed(replica, pool, listed[replica.id], now)
+                self._update_listed(replica, listed[replica.id], now)
             elif replica.is_listed:
                 replica.is_listed = False
                 if replica.link.phase is LinkPhase.NONE and replica.down_since is None:
                     replica.down_since, replica.reason = now, "it left before it was up"
 
-    def merge_settings(self, stage: str, settings: Settings, now: float) -> None:
-        """Merges a stage's settings, and passes what is new on to its replicas."""
-        if (pool := self.pools.get(stage)) is None or not pool.merge_settings(settings, now):
-            return
-        for replica in pool.replicas.values():
-            if replica.applied.settings != pool.settings:
-                self.send(replica, wire.UpdateSettings(dict(pool.settings)))
-        self._listener.on_settings(pool, now)
+    def merge_settings(self, name: str, settings: Settings, now: float) -> None:
+        """Merges settings into each version of a pool, and passes what is new on to the replicas."""
+        for pool in self.pools.named(name):
+            if pool.merge_settings(settings, now):
+                for replica in pool.replicas.values():
+                    if replica.applied.settings != pool.settings:
+                        self.send(replica, wire.UpdateSettings(dict(pool.settings)))
+                self._listener.on_settings(pool, now)
 
-    def _update_listed(self, replica: ReplicaState, pool: StagePool, record: pb.Replica, now: float) -> None:
+    def _add(self, name: str, record: pb.Replica) -> ReplicaState | None:
+        if (pool := self.pools.best_for(name, StageVersion.parse(record.stage_version))) is None:
+            return None
+        self.replicas[record.id] = pool.add(record)
+        return self.replicas[record.id]
+
+    def _move(self, replica: ReplicaState, now: float) -> None:
+        """The replica joins anew, in the pool of its version."""
+        replica.down_since, replica.reason = now, "it has moved to the pool of its version"
+        self.lose(replica, replica.reason, now)
+        replica.pool.remove(self.replicas.pop(replica.id))
+        if replica.is_listed and (moved := self._add(replica.pool.name, replica.record)):
+            self._update_listed(moved, replica.record, now)
+
+    def _update_listed(self, replica: ReplicaState, record: pb.Replica, now: float) -> None:
+        pool, replica.record = replica.pool, record
         if record.load_error:
             replica.down_since, replica.reason = now, record.load_error
-            pool.supply.set_load_error(record.load_error)
+            if pool.admits(replica.version):
+                pool.supply.set_load_error(record.load_error)
         elif not replica.is_listed and replica.registered == pb.STATUS_STARTING:
             replica.down_since, replica.reason = None, ""  # It had only lost its coordinator.
         replica.is_listed = True
@@ -121,7 +177,7 @@ class Membership:
                 self._handle(replica, message, now)
                 has_changed = True
         if has_changed:
-            self.pools[replica.stage].refresh(replica)
+            replica.pool.refresh(replica)
         link.is_resting = link.may_rest and not replica.usage.in_flight
         return has_changed
 
@@ -129,17 +185,21 @@ class Membership:
         match message:
             case wire.Pong():
                 replica.link.alive_at = max(replica.link.alive_at, message.ping_sent_at)
+            case wire.Welcome() if replica.version and not (
+                replica.welcome or replica.pool.admits(replica.version)
+            ):
+                self._refuse(replica, f"it runs version {replica.version.id}, which nobody has applied", now)
             case wire.Welcome():
                 log.info("%s is up at %s%s", replica.id, replica.address, " again" if replica.welcome else "")
                 replica.link.phase, replica.link.alive_at = LinkPhase.OPEN, now
                 replica.welcome, replica.capacity = message, message.capacity
                 replica.down_since, replica.reason = None, ""
                 replica.is_joining = not replica.applied.is_settled
-                (pool := self.pools[replica.stage]).welcomed(message)
-                self.merge_settings(replica.stage, pool.unsupported_settings_cleared(), now)
+                (pool := replica.pool).welcomed(message)
+                self.merge_settings(pool.name, pool.unsupported_settings_cleared(), now)
             case wire.AppliedState():
                 replica.applied, replica.is_joining = message, replica.is_joining and not message.is_settled
-                self.merge_settings(replica.stage, message.settings, now)
+                self.merge_settings(replica.pool.name, message.settings, now)
             case wire.Result() if message.call in self._calls:
                 self._calls[message.call][replica.id] = message.outcome
             case wire.Idle():
@@ -204,30 +264,33 @@ class Membership:
     def _ping(self, replica: ReplicaState, now: float) -> None:
         link = replica.link
         link.pinged_at, link.may_rest = now, len(self.replicas) > self.large_fleet
-        pool = self.pools[replica.stage]
+        pool, has_queue = replica.pool, self._listener.has_queue(replica.pool)
         link.pinged_weight = weight = pool.waiting_weight
-        self.send(
-            replica, wire.Ping(now, link.may_rest, self._listener.has_queue(pool), waiting_weight=weight)
-        )
+        ping = wire.Ping(now, link.may_rest, has_queue, weight, pool.use.is_needed, pool.use.is_accepted)
+        self.send(replica, ping)
 
     # Opening and closing links
 
     def tick(self, now: float, missed: float) -> None:
         """`missed` is how long this process itself was paused, which is not held against a replica."""
-        resting_since = now - self._patience_s / 3
         for replica in list(self.replicas.values()):
             link = replica.link
-            if link.session is None:
+            if replica.is_misplaced and not replica.usage.in_flight:
+                self._move(replica, now)
+            elif link.session is None:
                 self._redial_or_forget(replica, now)
             elif link.is_resting:
                 link.session.heard_at = now
-                if link.pinged_at <= resting_since:
+                if now - link.pinged_at >= _patience_s(replica.pool) / 3:
                     self._ping(replica, now)
             else:
                 link.session.heard_at = min(now, link.session.heard_at + missed)
                 self._check_silence(replica, now - link.session.heard_at, now)
-        for pool in self.pools.values():
+        for pool in self.pools:
             pool.tick(now)
+            if not (pool.use.is_in_use or pool.replicas):
+                self.pools.remove(pool)
+                self._listener.on_pool_removed(pool)
 
     def lose(self, replica: ReplicaState, reason: str, now: float) -> None:
         """Ends the session, and with it every attempt on the replica."""
@@ -237,7 +300,7 @@ class Membership:
         has_left = replica.status == "draining" and not replica.usage.in_flight
         if replica.down_since is None:
             replica.down_since, replica.reason = now, "it has drained" if has_left else reason
-            self.evictions[replica.stage] += not has_left
+            self.evictions[replica.pool.name] += not has_left
             level = logging.INFO if has_left else logging.WARNING
             log.log(level, "%s is down: %s", replica.id, replica.reason)
         link.phase, link.session, link.is_quiet, link.may_rest = LinkPhase.NONE, None, False, False
@@ -245,7 +308,7 @@ class Membership:
         replica.others, replica.idle = wire.OtherHeads(), 0
         self._to_flush.pop(replica, None)
         self._actions.append(HangUp(replica.id))
-        self.pools[replica.stage].refresh(replica)
+        replica.pool.refresh(replica)
         self._listener.on_lost(replica, now)
 
     def _refuse(self, replica: ReplicaState, reason: str, now: float) -> None:
@@ -256,22 +319,22 @@ class Membership:
         if replica.is_listed:
             self._dial_if_due(replica, now)
         elif replica.down_since is not None and now - replica.down_since > LISTED_WHILE_DOWN_S:
-            self.pools[replica.stage].remove(self.replicas.pop(replica.id))
+            replica.pool.remove(self.replicas.pop(replica.id))
 
     def _dial_if_due(self, replica: ReplicaState, now: float) -> None:
-        link, pool = replica.link, self.pools[replica.stage]
+        link, pool = replica.link, replica.pool
         if link.phase is LinkPhase.NONE and replica.registered == pb.STATUS_UP and now >= link.redial_at:
             link.phase, link.session = LinkPhase.DIALING, Session(TO_REPLICA, TO_HEAD, now)
             link.dials += 1
             self._actions.append(Dial(replica.id, replica.address))
-            fingerprint, settings = self._pipeline.fingerprint(pool.stage), dict(pool.settings)
+            fingerprint, settings = pool.pipeline.fingerprint(pool.stage), dict(pool.settings)
             hello = wire.Hello(
-                replica.id, fingerprint, self.heartbeat_s, self._patience_s, settings, wire.PROTOCOL
+                replica.id, fingerprint, _heartbeat_s(pool), _patience_s(pool), settings, wire.PROTOCOL
             )
             self.send(replica, hello)
 
     def _check_silence(self, replica: ReplicaState, silence: float, now: float) -> None:
-        link, limits = replica.link, self._pipeline
+        link, limits = replica.link, replica.pool.pipeline
         if link.phase is LinkPhase.DIALING:
             if silence > DIAL_TIMEOUT_S:
                 self.lose(replica, f"no answer from {replica.address}", now)
@@ -281,8 +344,17 @@ class Membership:
             self.lose(replica, f"its process runs, but has said nothing for {silence:.0f} s", now)
         else:
             if silence > limits.suspect_after_s:
-                self._actions.append(Probe(replica.id, replica.address))
+                self._actions.append(Probe(replica.id, replica.address, limits.evict_after_s))
                 link.is_quiet = True
-                self.pools[replica.stage].refresh(replica)
+                replica.pool.refresh(replica)
             if now - link.pinged_at >= PING_EVERY_S:
                 self._ping(replica, now)
+
+
+def _heartbeat_s(pool: StagePool) -> float:
+    return min(pool.pipeline.suspect_after_s / 5, _LONGEST_HEARTBEAT_S)
+
+
+def _patience_s(pool: StagePool) -> float:
+    """After a silence this long, a replica gives up on the head."""
+    return max(4 * pool.pipeline.evict_after_s, 5 * PING_EVERY_S)

@@ -1,22 +1,46 @@
-"""The replicas of one stage: which are up, which have a free slot, and the settings that they share."""
+"""The replicas of one version of a stage: which are up, which have a free slot, and their settings."""
 
 from collections.abc import Collection
 
+import msgspec
+
 from omni_head.fleet.replica_state import LinkPhase, ReplicaState, Usage
-from omni_head.fleet.status import StageStatus
 from omni_head.fleet.supply import Supply
 from omni_head.fleet.workload import PoolAverages, Workload
 from omni_loadbalancer.free_replicas import FreeReplicas
-from omni_pipeline.config.spec import StageSpec
+from omni_pipeline.config.spec import Pipeline, StageSpec
+from omni_pipeline.config.versions import PoolId, StageVersion
 from omni_pipeline.settings import LORA, SLEEP, DesiredState, Setting, Settings, merge
 from omni_proto.v1 import coordinator_pb2 as pb
 from omni_wire.messages import Welcome
 
 
+class PoolUse(msgspec.Struct, frozen=True):
+    """What a head's pipelines want of a pool."""
+
+    pipeline: Pipeline
+    stage: StageSpec
+    """Of the stages that use the pool, the one whose keys hold for it."""
+    is_in_use: bool = False
+    """If not, it only shows the replicas that it still has, and takes no new ones."""
+    is_needed: bool = False
+    """This head has requests for it, or may admit some."""
+    is_accepted: bool = False
+    """Its replicas may take the places of older ones."""
+    is_applied: bool = False
+    """If not, it also takes replicas whose arguments or code differ."""
+    is_incoming: bool = False
+    is_awaited: bool = False
+    """A rollout may leave it without replicas for a while, and requests should wait."""
+    is_in_a_cycle: bool = False
+    """Its output can come back to it. A run that held a slot while it waited for input could deadlock."""
+
+
 class StagePool:
-    def __init__(self, stage: StageSpec) -> None:
-        self.stage = stage
-        self.supply = Supply(grows_on_demand=stage.autoscale is not None)
+    def __init__(self, id: PoolId, use: PoolUse) -> None:
+        self.id, self.name = id, id.name
+        self.use, self.pipeline, self.stage = use, use.pipeline, use.stage
+        self.supply = Supply(grows_on_demand=use.stage.autoscale is not None)
         self.replicas: dict[str, ReplicaState] = {}
         self.up: dict[ReplicaState, None] = {}
         self.free = FreeReplicas[ReplicaState]()
@@ -34,16 +58,40 @@ class StagePool:
         """Of the tenants that have runs in this head's queue."""
         self._averages = PoolAverages()
 
+    def set_use(self, use: PoolUse) -> None:
+        if use.stage.autoscale != self.stage.autoscale:
+            self.supply.set_grows_on_demand(use.stage.autoscale is not None)
+        self.use, self.pipeline, self.stage = use, use.pipeline, use.stage
+
+    @property
+    def slots(self) -> int:
+        return sum(replica.capacity for replica in self.up)
+
+    @property
+    def is_needed_by_any_head(self) -> bool:
+        """Replicas pass on what other heads say. One of an older release can only show its load."""
+        linked = (each for each in self.replicas.values() if each.link.phase is LinkPhase.OPEN)
+        return self.use.is_needed or any(each.others.need_version or each.others.load for each in linked)
+
+    @property
+    def is_loading(self) -> bool:
+        return bool(self.supply.launches) or any(each.status == "starting" for each in self.replicas.values())
+
     # Membership
 
     def add(self, record: pb.Replica) -> ReplicaState:
         usage = Usage(Workload(self._averages))
-        replica = ReplicaState(record.id, self.stage.name, record.address, record.host, record.pid, usage)
+        version = StageVersion.parse(record.stage_version)
+        replica = ReplicaState(record.id, self, version, record.address, record.host, record.pid, usage)
         self.replicas[replica.id] = replica
         return replica
 
     def remove(self, replica: ReplicaState) -> None:
         del self.replicas[replica.id]
+
+    def admits(self, version: StageVersion | None) -> bool:
+        """The handshake also compares the engine, task, model and revision."""
+        return version is None or not self.use.is_applied or self.id.version.likeness(version) > 0
 
     def welcomed(self, welcome: Welcome) -> None:
         self.welcome, self.streams_input, self.honours = welcome, welcome.streams_input, welcome.honours
@@ -53,7 +101,7 @@ class StagePool:
         """Call it after any change to a replica, so that a pick never has to look at all of them."""
         is_up, usage = replica.status == "up", replica.usage
         usage.takes_work = is_up and not (
-            replica.link.is_quiet or replica.applied.is_held or self.desired.holds
+            replica.link.is_quiet or replica.is_misplaced or replica.applied.is_held or self.desired.holds
         )
         if is_up:
             self.up[replica] = None
@@ -67,7 +115,7 @@ class StagePool:
             self.tripped.discard(replica)
 
     def tick(self, now: float) -> None:
-        is_loading = any(
+        is_loading = self.use.is_awaited or any(
             self._is_or_will_be_loading(replica)
             for replica in self.replicas.values()
             if not (replica.usage.takes_work and replica.applied.is_settled)
@@ -154,7 +202,3 @@ class StagePool:
         outcomes = [s.outcomes.get(LORA + lora) for s in states if s.is_settled and lora not in s.loras]
         failures = [outcome.message for outcome in outcomes if outcome and outcome.status == "failed"]
         return failures[0] if failures and len(failures) == len(states) else None
-
-    def snapshot(self) -> StageStatus:
-        slots = sum(replica.capacity for replica in self.up)
-        return StageStatus(self.stage, len(self.up), slots, self.settings, self.desired, self.supply.launches)

@@ -3,13 +3,18 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import TYPE_CHECKING
 
 from omni_head.fleet.breaker import Breaker
 from omni_head.fleet.status import ReplicaStatus, Status
 from omni_head.fleet.workload import Workload
+from omni_pipeline.config.versions import StageVersion
 from omni_proto.v1 import coordinator_pb2 as pb
 from omni_wire.messages import AppliedState, OtherHeads, Throughput, ToHead, ToReplica, Welcome
 from omni_wire.session import Session
+
+if TYPE_CHECKING:
+    from omni_head.fleet.pool import StagePool
 
 
 class LinkPhase(Enum):
@@ -58,16 +63,22 @@ class ReplicaState:
     """`Membership` writes all but `usage`. To a load balancer this is a `ReplicaView`."""
 
     id: str
-    stage: str
+    pool: "StagePool"
+    version: StageVersion | None
+    """None if it is of a release that does not say."""
     address: str
     host: str
     pid: int
     usage: Usage
     link: Link = field(default_factory=Link)
 
+    record: pb.Replica = field(default_factory=pb.Replica)
+    """The latest that a coordinator has sent."""
     registered: int = pb.STATUS_STARTING
     """The highest status heard from a coordinator or from the replica, so stale news does no harm."""
     is_listed: bool = True
+    is_misplaced: bool = False
+    """It runs a version that was applied after it joined. It moves to that pool when it is idle."""
     down_since: float | None = None
     reason: str = ""
 
@@ -115,7 +126,8 @@ class ReplicaState:
         phase = self.link.phase
         return ReplicaStatus(
             id=self.id,
-            stage=self.stage,
+            stage=self.pool.stage.name,
+            pool=self.pool.id,
             host=self.host,
             pid=self.pid,
             status=self.status,

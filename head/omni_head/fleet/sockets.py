@@ -13,7 +13,6 @@ class Sockets:
     def __init__(
         self,
         curve: Curve | None,
-        probe_timeout_s: float,
         *,
         on_frame: Callable[[str, memoryview], None],
         after_frames: Callable[[], None],
@@ -22,7 +21,6 @@ class Sockets:
     ) -> None:
         """`after_frames` is called when a socket has no more. The other callbacks get the replica's id."""
         self._curve, self._after_frames = curve, after_frames
-        self._probe_timeout_s = probe_timeout_s
         self._on_frame, self._on_lost, self._on_probe_answered = on_frame, on_lost, on_probe_answered
         self._context = new_context()
         self._dialers: dict[str, Dialer] = {}
@@ -58,10 +56,10 @@ class Sockets:
         except ConnectionError as error:
             on_lost(f"cannot connect to {address}: {error}")
 
-    async def _probe(self, replica_id: str, address: str) -> None:
+    async def _probe(self, replica_id: str, address: str, timeout_s: float) -> None:
         probed_at = asyncio.get_running_loop().time()
         try:
-            if await answers_a_probe(address, self._probe_timeout_s):
+            if await answers_a_probe(address, timeout_s):
                 self._on_probe_answered(replica_id, probed_at)
         finally:
             del self._probes[replica_id]

@@ -1,10 +1,12 @@
 """What a head tells other parts of the program about its fleet. Each is a copy that never changes."""
 
-from typing import Literal
+from collections.abc import Iterable
+from typing import Literal, Self
 
 import msgspec
 
 from omni_pipeline.config.spec import StageSpec
+from omni_pipeline.config.versions import PoolId
 from omni_pipeline.settings import DesiredState, Settings
 from omni_wire.messages import AppliedState, Welcome
 
@@ -18,6 +20,7 @@ _LEAST_NEED = 0.01
 class ReplicaStatus(msgspec.Struct, frozen=True):
     id: str
     stage: str
+    pool: PoolId
     host: str
     pid: int
     status: Status
@@ -73,6 +76,13 @@ class Need(msgspec.Struct, frozen=True):
     replicas: float
     unwanted_s: float | None
     """How long ago a request last needed the stage, if one ever did."""
+
+    @classmethod
+    def total(cls, needs: Iterable[Self]) -> Self:
+        """Of a pool's versions."""
+        each = list(needs)
+        unwanted_s = min((need.unwanted_s for need in each if need.unwanted_s is not None), default=None)
+        return cls(sum(need.replicas for need in each), unwanted_s)
 
     def keeping_one_for(self, seconds: float) -> float:
         """`replicas`, but above 0 if any request needed the stage in the last `seconds`."""

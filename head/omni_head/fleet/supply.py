@@ -12,7 +12,7 @@ class Supply:
         self.launches: tuple[Launch, ...] = ()
         self.starting_seen_at = float("-inf")
         """The last time at which a replica was on its way."""
-        self._load_error: str | None = None
+        self.load_error: str | None = None
 
     def set_launches(self, launches: tuple[Launch, ...], is_launched: bool) -> None:
         self.launches, self.is_launched = launches, is_launched
@@ -22,7 +22,7 @@ class Supply:
 
     def set_load_error(self, error: str | None) -> None:
         """Why a replica failed to load, whoever started it. None once another is up."""
-        self._load_error = error
+        self.load_error = error
 
     def tick(self, now: float, *, has_replica_up: bool, has_replica_loading: bool) -> None:
         is_launching = any(launch.retry_at is None for launch in self.launches)
@@ -33,4 +33,4 @@ class Supply:
         for launch in self.launches:
             if launch.error:
                 return describe_failure(launch.error, launch.retry_in_s(now))
-        return self._load_error
+        return self.load_error

@@ -21,8 +21,9 @@ from omni_head.requests.conversation import ChatMessage, read_conversation, urls
 from omni_head.requests.decoders import decode
 from omni_head.requests.job_builder import JobBuilder, StageParams
 from omni_head.requests.json_limits import check_json
+from omni_head.requests.models import Models
 from omni_head.requests.reply import Reply
-from omni_head.scheduling.job import Job
+from omni_head.scheduling.job import Job, time_limit_s
 from omni_head.tenants.tenant import DEFAULT, Tenant
 from omni_pipeline import InvalidRequest, Prompt
 from omni_pipeline.route import Route
@@ -51,6 +52,7 @@ class Exchange:
         "head",
         "http",
         "job_builder",
+        "models",
         "reply",
         "request_id",
         "siblings",
@@ -61,7 +63,7 @@ class Exchange:
 
     def __init__(
         self,
-        job_builder: JobBuilder,
+        models: Models,
         siblings: Siblings,
         auth: Auth,
         calls: Calls,
@@ -69,7 +71,9 @@ class Exchange:
         http: web.BaseRequest,
     ) -> None:
         self.auth, self.calls, self.background = auth, calls, background
-        self.job_builder, self.siblings, self.head, self.http = job_builder, siblings, job_builder.head, http
+        self.models, self.siblings, self.head, self.http = models, siblings, models.head, http
+        self.job_builder: JobBuilder
+        """That of the pipeline which `accept` has chosen."""
         self.unique_id = random.getrandbits(96).to_bytes(12).hex()
         self.request_id = _label(given) if (given := http.headers.get("x-request-id")) else self.unique_id
         self.tenant = DEFAULT
@@ -150,7 +154,7 @@ class Exchange:
         """Fetches any links, and then runs `read` in a thread. Each URL comes with its field's name."""
         fetched: dict[str, bytes] = {}
         if links := await self.compute(lambda: [each for each in urls if not is_inline(each[0])]):
-            fetching = fetch_links(links, self.head.pipeline.media_hosts, self.reply.hold)
+            fetching = fetch_links(links, self.job_builder.pipeline.media_hosts, self.reply.hold)
             fetched = await self.reply.prepare(fetching, "its links were fetched")
         sample_rate = self.job_builder.sample_rate
         return await decode(
@@ -164,10 +168,14 @@ class Exchange:
 
     # The jobs
 
+    def default_model(self, ability: Callable[[JobBuilder], object]) -> str:
+        """For a request that names none. See `Models.first_with`."""
+        return self.models.first_with(ability, self.tenant).pipeline.name
+
     def accept(self, body: Body) -> None:
-        """Call it once the body is parsed. It checks the model, and applies the caller's time limit."""
-        self.job_builder.check_model(body.model)
-        self.reply.timeout_s = body.timeout_s
+        """Call it once the body is parsed. It chooses the pipeline, and applies the caller's time limit."""
+        self.job_builder = builder = self.models.find(body.model, self.tenant)
+        self.reply.timeout_s = time_limit_s(builder.pipeline, body.timeout_s)
 
     def job(
         self,

@@ -25,7 +25,7 @@ async def receive(http: web.BaseRequest, reply: Reply) -> bytes:
     encoding = http.headers.get("Content-Encoding", "identity").strip().lower()
     if encoding not in ("identity", "gzip", "deflate"):
         raise web.HTTPUnsupportedMediaType(text="the body's Content-Encoding must be gzip or deflate, if any")
-    pieces, size, limit_s = [], 0, min(MAX_BODY_S, reply.head.pipeline.request_timeout_s)
+    pieces, size, limit_s = [], 0, min(MAX_BODY_S, reply.head.pipelines.limits.request_timeout_s)
     try:
         async with asyncio.timeout(limit_s):
             while piece := await content.readany():

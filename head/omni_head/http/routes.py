@@ -68,7 +68,7 @@ ROUTES: list[tuple[str, str, Handler]] = [
     ("GET", "/admin/stories", overview.stories),
     ("GET", "/admin/tenants", tenants.tenants),
     ("POST", "/admin/replicas/{replica_id}/drain", fleet.drain),
-    ("POST", "/admin/stages/{stage}/scale", fleet.scale),
+    ("POST", "/admin/stages/{stage:.+}/scale", fleet.scale),
     ("GET", "/admin/is_paused", control.is_paused),
     ("GET", "/admin/is_sleeping", control.is_sleeping),
     *(

@@ -27,7 +27,7 @@ from omni_head.http.routes import Router
 from omni_head.http.shared_store import share_store
 from omni_head.http.siblings import Siblings
 from omni_head.http.tenancy import keeping_tenants
-from omni_head.requests.job_builder import JobBuilder
+from omni_head.requests.models import Models
 from omni_head.tenants.tenant import DEFAULT
 from omni_pipeline.errors import PipelineError
 from omni_pipeline.route import voice_stages
@@ -57,7 +57,7 @@ async def _listen(
     loop, is_shared = asyncio.get_running_loop(), siblings.count > 1
     share_store(siblings)
     siblings.handlers["store_health"] = lambda: msgspec.to_builtins(siblings.head.store.health)
-    if voice_stages(siblings.head.pipeline):
+    if any(voice_stages(each.pipeline) for each in siblings.head.pipelines.current):
         await codecs.load_for_speech()
     responder = _Responder(siblings, auth, call_settings or CallSettings())
     server = responder.server
@@ -96,8 +96,8 @@ async def _listen(
 class _Responder:
     def __init__(self, siblings: Siblings, auth: Auth, call_settings: CallSettings) -> None:
         self._siblings, self._auth, self._head = siblings, auth, siblings.head
-        self._job_builder = JobBuilder(self._head)
-        self.calls = Calls(self._job_builder, call_settings)
+        self._models = Models(self._head)
+        self.calls = Calls(self._models, call_settings)
         siblings.handlers["hang_up"] = self.calls.hang_up
         self.background = BackgroundJobs(self._head, KINDS, is_first=siblings.index == 0)
         self._router = Router()
@@ -116,7 +116,7 @@ class _Responder:
 
     async def _respond(self, http: web.Request) -> web.StreamResponse:
         self.server.request_began(connection := http.protocol)
-        exchange = Exchange(self._job_builder, self._siblings, self._auth, self.calls, self.background, http)
+        exchange = Exchange(self._models, self._siblings, self._auth, self.calls, self.background, http)
         try:
             try:
                 if (tenant := self._auth.check(http, self._head.tenants)) is not DEFAULT:

@@ -12,6 +12,7 @@ import msgspec
 from omni_head.deployment import Deployment
 from omni_head.fleet.status import Launch, Need
 from omni_head.head import Head
+from omni_pipeline.config.versions import PoolId
 from omni_pipeline.errors import InvalidRequest, OmniError, PipelineError, Unavailable
 
 _ANSWER_TIMEOUT_S = 2
@@ -69,16 +70,14 @@ class Siblings:
 
         Only the first head has a launcher, so the others could not otherwise say why a replica does not load.
         """
-        head, known = self.head, dict[str, tuple[Launch, ...]]()
+        head, changes, is_launching = self.head, -1, False
         while True:
-            if (head.missing_stages or any(known.values())) and (
-                answer := await self._ask(0, "launches", ())
-            ):
-                known = msgspec.convert(answer.value, dict[str, tuple[Launch, ...]])
-                for stage, launches in known.items():
-                    head.set_launches(
-                        stage, launches, is_launched=head.pipeline.stage(stage).num_replicas > 0
-                    )
+            is_due = head.missing_stages or is_launching or changes != head.pipelines.changes
+            if (is_due or not head.pipelines.is_settled) and (answer := await self._ask(0, "launches", ())):
+                known = msgspec.convert(answer.value, list[tuple[PoolId, tuple[Launch, ...], bool]])
+                changes, is_launching = head.pipelines.changes, any(each[1] for each in known)
+                for pool, launches, is_launched in known:
+                    head.set_launches(pool, launches, is_launched=is_launched)
             await asyncio.sleep(_FOLLOW_EVERY_S)
 
     @asynccontextmanager
@@ -95,7 +94,7 @@ class Siblings:
     def _scale(self, stage: str, count: int | None) -> int:
         if self.deployment.scaler is None:
             raise InvalidRequest("this head starts no replicas; scale them where they are started")
-        return self.deployment.scaler.set(self.head.pipeline.stage(stage), count)
+        return self.deployment.scaler.set(stage, count)
 
     def _handler(self, topic: str) -> Callable[..., Any]:
         reports = self.head.reports
@@ -106,9 +105,7 @@ class Siblings:
             "fleet": reports.fleet,
             "stories": reports.stories,
             "needs": lambda: msgspec.to_builtins(self.head.needs()),
-            "launches": lambda: {
-                each.name: self.head.stage(each.name).launches for each in self.head.pipeline.stages
-            },
+            "launches": self.head.launches,
             "scale": self._scale,
         }
         return (handlers | self.handlers)[topic]

@@ -1,30 +1,33 @@
 """Builds a job from a caller's request: its route through the stages, and each stage's parameters."""
 
 import functools
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
 from omni_head.head import Head
 from omni_head.scheduling.job import DEFAULT_TENANT, Job
 from omni_pipeline import InvalidRequest, Prompt, SamplingParams, route
-from omni_pipeline.config.spec import Modality
-from omni_pipeline.errors import NotFound, unknown
+from omni_pipeline.config.spec import Modality, StageSpec
+from omni_pipeline.config.versions import Version
+from omni_pipeline.errors import unknown
 from omni_pipeline.route import Route
 from omni_pipeline.sampling import NO_PARAMS, asks_for_nothing
-from omni_wire.messages import CALLER
+from omni_pipeline.settings import Lora
+from omni_wire.messages import CALLER, Welcome
 
 StageParams = dict[str, SamplingParams]
 _VISUAL = {"image", "video", "latent"}
 
 
 class JobBuilder:
-    def __init__(self, head: Head) -> None:
-        self.head = head
-        self.route_through = functools.cache(functools.partial(route.route_through, head.pipeline))
-        self.final_outputs = functools.cache(functools.partial(route.final_outputs, head.pipeline))
-        self.speech_route = functools.cache(functools.partial(route.speech_route, head.pipeline))
+    def __init__(self, head: Head, version: Version) -> None:
+        self.head, self.version, self.pipeline = head, version, version.pipeline
+        self.route_through = functools.cache(functools.partial(route.route_through, self.pipeline))
+        self.final_outputs = functools.cache(functools.partial(route.final_outputs, self.pipeline))
+        self.speech_route = functools.cache(functools.partial(route.speech_route, self.pipeline))
         self.transcription_route = functools.cache(
-            functools.partial(route.transcription_route, head.pipeline)
+            functools.partial(route.transcription_route, self.pipeline)
         )
 
     def route_for(self, prompt: Prompt, wanted: tuple[Modality, ...] | None) -> Route:
@@ -58,6 +61,7 @@ class JobBuilder:
         return Job(
             request_id,
             prompt,
+            self.version,
             steps,
             params,
             stream,
@@ -70,22 +74,22 @@ class JobBuilder:
             tenant=tenant,
         )
 
-    @property
-    def models(self) -> list[str]:
-        """The valid model names: the pipeline's, and then each LoRA adapter's."""
-        return [self.head.pipeline.name, *self.known_loras()]
+    def welcome(self, stage: StageSpec) -> Welcome | None:
+        return self.head.welcome(self.version.pools[stage.name])
 
-    def check_model(self, model: str) -> None:
-        if model != self.head.pipeline.name and model not in self.models:
-            raise NotFound(unknown("model", model, self.models), param="model")
+    def loras_of(self, stage: StageSpec) -> Mapping[str, Lora]:
+        return self.head.desired(self.pipeline.pool_name(stage)).loras
 
     def for_model(self, job: Job, model: str) -> Job:
-        return job if model == self.head.pipeline.name else self.with_lora(job, model)
+        """If `model` names an adapter, and not the pipeline, the job gets that adapter."""
+        if model == self.pipeline.name or model in self.pipeline.aliases or model not in self.known_loras():
+            return job
+        return self.with_lora(job, model)
 
     def with_lora(self, job: Job, name: str) -> Job:
         """Gives the adapter to each stage on the job's route that has it."""
-        decoder_of = self.head.pipeline.decoder_of
-        loras = {step.stage.name: self.head.desired(decoder_of(step.stage).name).loras for step in job.route}
+        decoder_of = self.pipeline.decoder_of
+        loras = {step.stage.name: self.loras_of(decoder_of(step.stage)) for step in job.route}
         if not any(name in known for known in loras.values()):
             known = {each for names in loras.values() for each in names}
             raise InvalidRequest(unknown("adapter", name, known), param="lora")
@@ -93,9 +97,7 @@ class JobBuilder:
         return replace(job, params={**job.params, **adapted})
 
     def known_loras(self) -> list[str]:
-        return sorted(
-            {name for stage in self.head.pipeline.stages for name in self.head.desired(stage.name).loras}
-        )
+        return sorted({name for stage in self.pipeline.stages for name in self.loras_of(stage)})
 
 
 def fed_by_caller(steps: Route) -> Route:

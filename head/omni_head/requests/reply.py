@@ -8,11 +8,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Self, TypeVar
 
 from omni_head.head import Head
-from omni_head.scheduling.job import Delivery, Ending, Job, time_limit_s
+from omni_head.scheduling.job import Delivery, Ending, Job
 from omni_head.scheduling.saved import Saved
 from omni_head.telemetry.metrics import StageMetrics
 from omni_pipeline import Chunk
 from omni_pipeline.config.spec import Modality
+from omni_pipeline.config.versions import Version
 from omni_pipeline.errors import Aborted, TimedOut
 
 T = TypeVar("T")
@@ -41,7 +42,7 @@ class Reply:
         """With `abort_is_error=False`, an abort raises nothing, and gives the finish reason "abort"."""
         self.head = head
         self.timeout_s: float | None = None
-        """The caller's time limit. It counts from when the reply was created."""
+        """The caller's time limit, within its pipeline's. It counts from when the reply was created."""
         self.on_drop: Callable[[], None] | None = None
         """Called when the head evicts this reply to free memory, since the caller may be blocked on I/O."""
         self._abort_is_error = abort_is_error
@@ -63,7 +64,11 @@ class Reply:
 
     @property
     def deadline(self) -> float:
-        return self._ticket.opened_at + time_limit_s(self.head.pipeline, self.timeout_s)
+        return self._ticket.opened_at + self._limit_s
+
+    @property
+    def _limit_s(self) -> float:
+        return self.timeout_s or self.head.pipelines.limits.request_timeout_s
 
     # Before the jobs run
 
@@ -104,8 +109,7 @@ class Reply:
                         raise self._ticket.error
                     await self._news()
         except TimeoutError:
-            limit_s = time_limit_s(self.head.pipeline, self.timeout_s)
-            raise TimedOut(f"the request passed its deadline of {limit_s:g} s while {doing}") from None
+            raise TimedOut(f"the request passed its deadline of {self._limit_s:g} s while {doing}") from None
         finally:
             task.cancel()
         return task.result()
@@ -126,6 +130,11 @@ class Reply:
 
     def abort(self) -> None:
         self.head.end(self._ticket, Aborted("the request was aborted"))
+
+    @property
+    def version(self) -> Version:
+        """That of the pipeline on which its jobs run. Ask only once they are submitted."""
+        return self.head.version_of(self._ticket)
 
     @property
     def has_jobs(self) -> bool:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from omni_head.requests import voices
 from omni_head.requests.reply import Reply
-from omni_head.scheduling.job import Job
+from omni_head.scheduling.job import Job, time_limit_s
 from omni_pipeline import Audio, InvalidRequest, Message, Prompt
 from omni_pipeline.errors import Aborted
 from omni_pipeline.route import transcription_route
@@ -25,7 +25,7 @@ async def start(
     With `as_companions`, they go to the same replicas, so that they share a cached prompt. If the head is
     full, this raises Overloaded, or with `wait_for_room` it waits.
     """
-    reply.timeout_s = jobs[0].timeout_s
+    reply.timeout_s = time_limit_s(jobs[0].version.pipeline, jobs[0].timeout_s)
     if reply.head.tenants.roster:
         await reply.check_limits(jobs[0])
     if jobs[0].prompt.messages and _has_earlier_audio(jobs[0]):
@@ -56,7 +56,7 @@ async def _with_audio_transcribed(reply: Reply, job: Job, wait_for_room: bool) -
 
     The transcriptions run as jobs of the same reply, so its deadline and an abort apply to them too.
     """
-    messages, route = list(job.prompt.messages), transcription_route(reply.head.pipeline)
+    messages, route = list(job.prompt.messages), transcription_route(job.version.pipeline)
     sounds = {place: sound for place, message in enumerate(messages) if (sound := _sound_of(message))}
     turns = [
         replace(job, prompt=Prompt(audio=each), route=route, params={}, stream=False)

@@ -1,6 +1,7 @@
 """The voices that a request may use: a stage's own, an uploaded one, or a recording sent with it."""
 
 import time
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -11,6 +12,7 @@ from omni_head.store.voices import VoiceInfo, voice_key
 from omni_pipeline import Audio, InvalidRequest, VoiceSample
 from omni_pipeline.chunk import SAMPLE_BYTES
 from omni_pipeline.config.spec import StageSpec
+from omni_pipeline.config.versions import Version
 from omni_pipeline.errors import Unavailable, brief, unknown
 from omni_pipeline.route import voice_stage, voice_stages
 from omni_pipeline.sampling import DEFAULT_VOICE_NAMES
@@ -85,21 +87,21 @@ def mime_type(file: bytes) -> str:
 # Names
 
 
-def own_voices(head: Head) -> list[str]:
+def own_voices(head: Head, versions: Sequence[Version]) -> list[str]:
     """Those that the stages have declared so far."""
-    welcomes = filter(None, (head.welcome(stage.name) for stage in head.pipeline.stages))
+    welcomes = filter(None, (head.welcome(pool) for each in versions for pool in each.pools.values()))
     return list(dict.fromkeys(name for welcome in welcomes for name in welcome.voices))
 
 
-def cloning_stage(head: Head) -> StageSpec:
+def cloning_stage(head: Head, versions: Sequence[Version]) -> StageSpec:
     """The stage that uploads are for. Raises if there is none."""
-    stages = voice_stages(head.pipeline)
-    for stage in reversed(stages):
-        if (welcome := head.welcome(stage.name)) is None:
-            raise Unavailable(f'stage "{stage.name}" has had no replica yet, so its own voices are not known')
-        if "voice_sample" in welcome.honours:
+    stages = [(s, head.welcome(each.pools[s.name])) for each in versions for s in voice_stages(each.pipeline)]
+    for stage, welcome in reversed(stages):
+        if welcome and "voice_sample" in welcome.honours:
             return stage
-    raise InvalidRequest(f'pipeline "{head.pipeline.name}" {_CANNOT_CLONE}')
+    if name := next((stage.name for stage, welcome in stages if welcome is None), None):
+        raise Unavailable(f'stage "{name}" has had no replica yet, so its own voices are not known')
+    raise InvalidRequest(f'pipeline "{", ".join(each.name for each in versions)}" {_CANNOT_CLONE}')
 
 
 def check_name(head: Head, given: str) -> str:
@@ -109,7 +111,7 @@ def check_name(head: Head, given: str) -> str:
         problem = f"it must have 1 to {MAX_NAME_CHARS} printable characters"
     elif "/" in name or not name.strip("."):
         problem = 'it is used in a URL, so it may not have a "/" or be only dots'
-    elif voice_key(name) in map(voice_key, (*DEFAULT_VOICE_NAMES, *own_voices(head))):
+    elif voice_key(name) in map(voice_key, (*DEFAULT_VOICE_NAMES, *own_voices(head, head.pipelines.current))):
         problem = f'"{brief(name)}" is a built-in voice; choose another name'
     if problem:
         raise InvalidRequest(f"name: {problem}", param="name")
@@ -131,11 +133,13 @@ async def upload(
     return info
 
 
-async def uploaded_sample(head: Head, tenant: str, stage: StageSpec, name: str | None) -> VoiceSample | None:
+async def uploaded_sample(
+    head: Head, version: Version, tenant: str, stage: StageSpec, name: str | None
+) -> VoiceSample | None:
     """Asks the store only about a name that could be an upload's."""
     if name is None or name in DEFAULT_VOICE_NAMES:
         return None
-    if (welcome := head.welcome(stage.name)) and (
+    if (welcome := head.welcome(version.pools[stage.name])) and (
         "voice_sample" not in welcome.honours or name.casefold() in map(str.casefold, welcome.voices)
     ):
         return None
@@ -156,13 +160,15 @@ async def with_uploaded_voice(head: Head, job: Job) -> Job:
 
     A recording that came with the request is refused if no stage can use it.
     """
-    welcomes = [head.welcome(name) for name, params in job.params.items() if params.voice_sample]
+    welcomes = [
+        head.welcome(job.version.pools[name]) for name, params in job.params.items() if params.voice_sample
+    ]
     if welcomes and all(each and "voice_sample" not in each.honours for each in welcomes):
-        raise InvalidRequest(f'pipeline "{head.pipeline.name}" {_CANNOT_CLONE}', param="voice_sample")
+        raise InvalidRequest(f'pipeline "{job.version.name}" {_CANNOT_CLONE}', param="voice_sample")
     stage = voice_stage(job.route)
     if stage is None or (asked := job.params.get(stage.name)) is None or asked.voice_sample:
         return job
-    if (sample := await uploaded_sample(head, job.tenant, stage, asked.voice)) is None:
+    if (sample := await uploaded_sample(head, job.version, job.tenant, stage, asked.voice)) is None:
         return job
     params = {
         name: replace(each, voice=None) if each.voice == asked.voice else each

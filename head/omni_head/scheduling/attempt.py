@@ -17,6 +17,8 @@ class Attempt(msgspec.Struct, eq=False, gc=False):
     """For each input that has not ended, how many of its chunks were sent."""
     is_reserving: bool
     """Its run is isolated, and waits for the replica to confirm that it has no other suspect."""
+    is_weighed: bool
+    """It counts in its replica's `Workload`."""
     input_ended_at: dict[str, float] | None = None
     """When the end of each input was sent."""
     is_held_up: bool = False

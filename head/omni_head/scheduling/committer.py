@@ -20,7 +20,6 @@ class Committer:
     ) -> None:
         self._lifecycle, self._intake, self._recovery = lifecycle, intake, recovery
         self._send, self._pins = membership.send, lifecycle.pins
-        self._weighing_work = lifecycle.placement.weighing_work
 
     def output(self, run: Run, attempt: Attempt, output: wire.Output, now: float) -> None:
         request, log, chunks, weight = run.request, run.log, output.chunks, output.weight
@@ -32,7 +31,7 @@ class Committer:
         ):
             self._lifecycle.end(request, error, now)
             return
-        if run.pool in self._weighing_work:
+        if attempt.is_weighed:
             attempt.replica.usage.workload.advance(attempt.id, output, now)
         if output.pinned or log.first_payload is not None or run in self._pins.of_run:
             try:
@@ -72,7 +71,7 @@ class Committer:
     def done(self, run: Run, attempt: Attempt, done: wire.Done, now: float) -> None:
         request, lifecycle = run.request, self._lifecycle
         run.pool.count_success(attempt.replica)
-        if run.pool in self._weighing_work:
+        if attempt.is_weighed:
             attempt.replica.usage.workload.finish(attempt.id, now)
         lifecycle.finish(run, done)
         run.timeline.finished(now, done.queued_s)

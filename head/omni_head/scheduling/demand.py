@@ -33,10 +33,16 @@ class _Sample(NamedTuple):
 
 
 class Demand:
-    def __init__(self, pools: Iterable[StagePool], pins: Pins, listeners: Listeners) -> None:
+    def __init__(self, pins: Pins, listeners: Listeners) -> None:
         self._pins, self._listeners = pins, listeners
-        self._samples: dict[StagePool, deque[_Sample]] = {pool: deque() for pool in pools}
-        self._wanted_at = dict.fromkeys(self._samples, -math.inf)
+        self._samples: dict[StagePool, deque[_Sample]] = {}
+        self._wanted_at: dict[StagePool, float] = {}
+
+    def add(self, pool: StagePool) -> None:
+        self._samples[pool], self._wanted_at[pool] = deque(), -math.inf
+
+    def forget(self, pool: StagePool) -> None:
+        del self._samples[pool], self._wanted_at[pool]
 
     def note_wanted(self, pool: StagePool, now: float) -> None:
         """For a request so short that no tick may see it."""
@@ -62,7 +68,7 @@ class Demand:
             if pool.desired.pause or pool.desired.sleep:  # Its queue says nothing about its size.
                 continue
             streams, idle = running[pool] + waiting[pool], 0
-            if pool.stage.inputs and not waiting[pool]:  # With a queue, even an idle slot holds work up.
+            if not waiting[pool]:  # With a queue, even an idle slot holds work up.
                 idle = sum(
                     min(each.idle, each.usage.in_flight) for each in pool.replicas.values() if each.idle
                 )

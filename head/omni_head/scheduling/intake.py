@@ -8,15 +8,16 @@ budget, the caller that holds the most is dropped. With tenants, a part of each 
 from collections import Counter
 from collections.abc import Sequence
 
-from omni_head.fleet.membership import Membership
 from omni_head.fleet.replica_state import ReplicaState
+from omni_head.rollout.catalog import Catalog
+from omni_head.rollout.served import LiveVersion
 from omni_head.scheduling.job import DEFAULT_TENANT, Job, time_limit_s
 from omni_head.scheduling.lifecycle import Lifecycle
 from omni_head.scheduling.memory_budget import MemoryBudget
 from omni_head.scheduling.request import Request, Ticket
 from omni_head.scheduling.tenant_room import TenantBudget
+from omni_head.scheduling.version_choice import VersionChoice
 from omni_pipeline import Chunk
-from omni_pipeline.config.spec import Pipeline
 from omni_pipeline.errors import Aborted, Overloaded
 from omni_wire import messages as wire
 
@@ -24,16 +25,16 @@ _SMALL_INPUT_BYTES = 64 << 10
 
 
 class Intake:
-    def __init__(self, pipeline: Pipeline, lifecycle: Lifecycle, membership: Membership) -> None:
-        self.budget = MemoryBudget[Ticket](pipeline.max_held_mib)
-        self._input = MemoryBudget[Ticket](pipeline.max_held_mib / 2)
+    def __init__(self, catalog: Catalog, lifecycle: Lifecycle, choice: VersionChoice) -> None:
+        self.budget = MemoryBudget[Ticket](catalog.limits.max_held_mib)
+        self._input = MemoryBudget[Ticket](catalog.limits.max_held_mib / 2)
         self.tickets: dict[Ticket, None] = {}
         """Those that have had a request admitted, until they are closed."""
         self.request_count = 0
         """Live requests, plus ended ones that a caller is still reading."""
         self.call_count = 0
         self.dropped: list[Ticket] = []
-        self._pipeline, self._lifecycle, self._pools = pipeline, lifecycle, membership.pools
+        self._catalog, self._lifecycle, self._choice = catalog, lifecycle, choice
         self._weights = lifecycle.weights
         self._tenant_budget: TenantBudget | None = None
         self._requests_of, self._calls_of = Counter[str](), Counter[str]()
@@ -43,12 +44,19 @@ class Intake:
         if self._tenant_budget is None:
             self.budget = self._tenant_budget = TenantBudget(self.budget.limit / 2**20, self._weights)
 
+    def follow_limits(self) -> None:
+        """Call it when the head's pipelines have changed."""
+        self.budget.set_limit(self._catalog.limits.max_held_mib)
+        self._input.set_limit(self._catalog.limits.max_held_mib / 2)
+
     @property
     def is_empty(self) -> bool:
         return not (self.tickets or self.call_count)
 
     def admit_call(self, tenant: str = DEFAULT_TENANT) -> None:
-        if self._weights.is_full(tenant, self._calls_of[tenant], self.call_count, self._pipeline.max_calls):
+        if self._weights.is_full(
+            tenant, self._calls_of[tenant], self.call_count, self._catalog.limits.max_calls
+        ):
             raise Overloaded(f"this head already has {self.call_count} calls", limit="max_calls")
         self.call_count += 1
         self._calls_of[tenant] += 1
@@ -90,14 +98,14 @@ class Intake:
             while not self.budget.fits(0):
                 self._drop(self.budget.largest_holder(), now)
 
-    def _refusal(self, jobs: Sequence[Job]) -> Overloaded | None:
+    def _refusal(self, jobs: Sequence[Job], version: LiveVersion) -> Overloaded | None:
         """The jobs are admitted as one, so that a large group is not refused for its own count."""
         tenant = jobs[0].tenant if self._weights else None
-        own, count, limit = self._requests_of, self.request_count, self._pipeline.max_requests
+        own, count, limit = self._requests_of, self.request_count, self._catalog.limits.max_requests
         if self._weights.is_full(tenant, own[tenant], count, limit) if tenant else count >= limit:
             return Overloaded(f"this head already has {self.request_count} requests", limit="max_requests")
         for step in jobs[0].route:
-            queue = self._lifecycle.queues[self._pools[step.stage.name]]
+            queue = self._lifecycle.queues[version.pools[step.stage.name]]
             if queue.is_full_for(tenant) if tenant else queue.is_full:
                 return Overloaded(f'the queue of stage "{step.stage.name}" is full', limit="max_queue")
         return None
@@ -108,25 +116,27 @@ class Intake:
         more = size - self.budget.held_by(ticket)
         fits = self.budget.fits(more) if size <= _SMALL_INPUT_BYTES else self._large_input_fits(ticket, more)
         fits = fits or self._is_set_aside(ticket, more)
-        return (fits or size > self.budget.limit) and self._refusal(jobs) is None
+        version = self._catalog.live.get(jobs[0].version)
+        return (fits or size > self.budget.limit) and not (version and self._refusal(jobs, version))
 
     def admit(self, ticket: Ticket, jobs: Sequence[Job], as_companions: bool, now: float) -> None:
         """Raises Overloaded. The jobs of an aborted ticket are admitted only to end, and need no room."""
         if self._weights:
             ticket.tenant = jobs[0].tenant
+        version, jobs = self._choice.choose(ticket, jobs)
         if not isinstance(ticket.error, Aborted):
-            if refusal := self._refusal(jobs):
+            if refusal := self._refusal(jobs, version):
                 raise refusal
             # The prompts are made of what the ticket holds already, if it came with a large body.
             self.hold_input(ticket, max(prompt_bytes(jobs) - self.budget.held_by(ticket), 0))
-        deadline = ticket.opened_at + time_limit_s(self._pipeline, jobs[0].timeout_s)
+        deadline = ticket.opened_at + time_limit_s(version.version.pipeline, jobs[0].timeout_s)
         companions: dict[str, ReplicaState] | None = {} if as_companions and len(jobs) > 1 else None
         self.tickets[ticket] = None
         self.request_count += len(jobs)
         if self._weights:
             self._requests_of[ticket.tenant] += len(jobs)
         for job in jobs:
-            self._lifecycle.admit(job, ticket, deadline, companions, now)
+            self._lifecycle.admit(job, ticket, version, deadline, companions, now)
 
     def feed(self, ticket: Ticket, piece: Chunk | None, now: float) -> None:
         """The next piece of a streamed prompt, or None for its end."""
@@ -167,7 +177,7 @@ class Intake:
 
     def _no_memory(self, needed: int) -> Overloaded:
         if needed > self.budget.limit:
-            problem = f"this request needs over {self._pipeline.max_held_mib:g} MiB, the whole budget"
+            problem = f"this request needs over {self._catalog.limits.max_held_mib:g} MiB, the whole budget"
             return Overloaded(problem, limit="max_held_mib", can_retry=False)
         return Overloaded(
             "this head already holds all the input and output that it may", limit="max_held_mib"

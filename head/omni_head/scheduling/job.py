@@ -8,6 +8,7 @@ import msgspec
 from omni_head.scheduling.saved import Saved
 from omni_pipeline import Chunk, Progress, Prompt, SamplingParams
 from omni_pipeline.config.spec import FinishReason, Pipeline
+from omni_pipeline.config.versions import Version
 from omni_pipeline.route import Route, Step
 from omni_wire.messages import Usage
 
@@ -19,6 +20,8 @@ class Job(msgspec.Struct, frozen=True, gc=False):
 
     id: str
     prompt: Prompt
+    version: Version
+    """Of the pipeline that `route` goes through. During a rollout the head may choose another."""
     route: Route
     params: Mapping[str, SamplingParams] = {}
     stream: bool = False
@@ -35,6 +38,8 @@ class Job(msgspec.Struct, frozen=True, gc=False):
     is_of_a_call: bool = False
     """A draining head still admits it, so that the call can finish its turn."""
     tenant: str = DEFAULT_TENANT
+    keeps_version: bool = False
+    """It runs on `version`, or not at all."""
     saved: Saved | None = None
     """How far another head has taken it."""
 

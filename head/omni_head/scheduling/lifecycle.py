@@ -10,7 +10,9 @@ import itertools
 from random import Random
 
 from omni_head.fleet.membership import Membership
+from omni_head.fleet.pool import StagePool
 from omni_head.fleet.replica_state import ReplicaState
+from omni_head.rollout.served import LiveVersion
 from omni_head.scheduling import checks
 from omni_head.scheduling.attempt import Attempt
 from omni_head.scheduling.attempt_table import AttemptTable
@@ -36,23 +38,37 @@ from omni_wire import messages as wire
 
 class Lifecycle:
     def __init__(self, membership: Membership, random: Random) -> None:
-        pools = membership.pools.values()
         self.requests: dict[Request, None] = {}
         """Those that have not ended."""
         self.weights = TenantWeights()
-        self.queues = {pool: RunQueue(pool, self.weights) for pool in pools}
+        self.queues: dict[StagePool, RunQueue] = {}
         self.attempts = AttemptTable()
         self.pins = Pins(self.attempts)
         self.listeners = Listeners(membership, self.wake)
-        self.placement = Placement(pools, self.attempts, self.pins, self.listeners.load, random)
-        self.demand = Demand(pools, self.pins, self.listeners)
+        self.placement = Placement(self.attempts, self.pins, self.listeners.load, random)
+        self.demand = Demand(self.pins, self.listeners)
         self.feeder = Feeder(membership, self.weights)
         self.has_changed = False
         """A run was queued or a slot was freed since the last `dispatch`."""
         self.woken: dict[Ticket, None] = {}
+        self.ended_in_a_rollout: list[Request] = []
         self._membership = membership
         self._random = random
         self._numbers = itertools.count()
+
+    # Pools
+
+    def set_up_pool(self, pool: StagePool) -> None:
+        if pool not in self.queues:
+            self.queues[pool] = RunQueue(pool, self.weights)
+            self.demand.add(pool)
+        self.placement.set_policy(pool)
+
+    def forget_pool(self, pool: StagePool) -> None:
+        del self.queues[pool]
+        self.demand.forget(pool)
+        self.placement.forget(pool)
+        self.listeners.load.recent_pools.pop(pool, None)
 
     # Requests
 
@@ -60,22 +76,59 @@ class Lifecycle:
         self,
         job: Job,
         ticket: Ticket,
+        version: LiveVersion,
         deadline: float,
         companions: dict[str, ReplicaState] | None,
         now: float,
     ) -> None:
         """If the ticket was aborted before it had a request, the request ends at once."""
         number, seed = next(self._numbers), self._random.getrandbits(62)
-        request = Request(job, ticket, number, seed, now, deadline, FlowControl(), companions)
+        self._begin(
+            Request(job, ticket, version, number, seed, now, deadline, FlowControl(), companions), now
+        )
+
+    def start_over(
+        self, ticket: Ticket, jobs: list[Job], version: LiveVersion, cause: str, now: float
+    ) -> None:
+        """Puts new requests, on another version, in the places of the ticket's own."""
+        for request in ticket.requests:
+            self.end(request, Aborted(cause), now)
+        ticket.error, before = None, self.take_requests(ticket)
+        companions: dict[str, ReplicaState] | None = None if before[0].companions is None else {}
+        for job, old in zip(jobs, before, strict=True):
+            new = Request(
+                job,
+                ticket,
+                version,
+                old.number,
+                old.seed,
+                old.admitted_at,
+                old.deadline,
+                FlowControl(),
+                companions,
+            )
+            for run in old.runs.values():
+                run.timeline.restarted(now, cause)
+            self._begin(new, now, {name: run.timeline for name, run in old.runs.items()})
+            if old.streamed_prompt:
+                new.streamed_prompt, new.has_whole_prompt = old.streamed_prompt, old.has_whole_prompt
+                if new.has_whole_prompt or old.streamed_prompt.chunks:
+                    self.pass_downstream(new, wire.CALLER, now)
+
+    def _begin(self, request: Request, now: float, timelines: dict[str, Timeline] | None = None) -> None:
+        job, ticket, version = request.job, request.ticket, request.version
         self.requests[request] = None
+        ticket.version = version
+        version.request_count += 1
         ticket.requests.append(request)
         ticket.unfinished += 1
         for step in job.route:
             name = step.stage.name
             params = job.params.get(name, NO_PARAMS).over(step.stage.default_sampling_params)
-            pool = self._membership.pools[name]
+            timeline = timelines[name] if timelines and name in timelines else Timeline()
+            pool, order = version.pools[name], (request.number << 16) + len(request.runs)
             request.runs[name] = Run(
-                request, step, name, pool, params, OutputLog(name), Retries(), Timeline()
+                request, step, name, pool, params, OutputLog(name), Retries(), timeline, order
             )
         if job.stream and job.playback:
             request.playback = self.listeners.admit(request, now)
@@ -117,6 +170,10 @@ class Lifecycle:
                 self.pins.forget(run)
                 run.timeline.stopped(now)
         del self.requests[request]
+        request.version.request_count -= 1
+        if request.version.served.trial:
+            self.ended_in_a_rollout.append(request)
+            self.has_changed = True
         if request.playback:
             self.listeners.ended(request, request.playback, now)
         if error:
@@ -133,6 +190,10 @@ class Lifecycle:
         """Once all of them have ended. The ticket may then be given new ones."""
         requests, ticket.requests = ticket.requests, []
         return requests
+
+    def take_ended_in_a_rollout(self) -> list[Request]:
+        ended, self.ended_in_a_rollout = self.ended_in_a_rollout, []
+        return ended
 
     def wake(self, ticket: Ticket) -> None:
         """The ticket's caller has something new to take."""
@@ -176,7 +237,7 @@ class Lifecycle:
             if run.attempt is not None:
                 self.feeder.feed(request, run.attempt, source, now)
             elif run.phase is Phase.PENDING and (
-                run.pool.streams_input or all(map(request.has_all_of, run.step.inputs))
+                _may_begin_early(run, source) or all(map(request.has_all_of, run.step.inputs))
             ):
                 self.enqueue(run, now)
 
@@ -189,7 +250,8 @@ class Lifecycle:
             return
         recovery, weights = replica.welcome.recovery, replica.weights_for(run.params.lora)
         fed = dict.fromkeys(run.step.inputs, 0)
-        attempt = Attempt(next(self._numbers), replica, recovery, weights, now, fed, retries.is_isolated)
+        number, is_weighed = next(self._numbers), run.pool in self.placement.weighing_work
+        attempt = Attempt(number, replica, recovery, weights, now, fed, retries.is_isolated, is_weighed)
         run.phase, run.attempt = Phase.RUNNING, attempt
         if now < request.began_at:
             request.began_at = now
@@ -201,7 +263,7 @@ class Lifecycle:
         run.pool.take_slot(replica, now)
         if self.weights and (tenants := self.queues[run.pool].tenants):
             tenants.count_slot(run, 1)
-        if run.pool in self.placement.weighing_work:
+        if attempt.is_weighed:
             replica.usage.workload.begin(attempt.id, RunView(run).cost, now)
         if request.playback:
             self.listeners.started(run, request.playback, now)
@@ -269,6 +331,11 @@ class Lifecycle:
             tenants.count_slot(run, -1)
         if run.request.playback:
             self.listeners.stopped(run, attempt.replica)
-        if run.pool in self.placement.weighing_work:
+        if attempt.is_weighed:
             attempt.replica.usage.workload.end(attempt.id)
         return attempt
+
+
+def _may_begin_early(run: Run, source: str) -> bool:
+    """Whether the run may take a slot before its input is complete."""
+    return run.pool.streams_input and (source == wire.CALLER or not run.pool.use.is_in_a_cycle)

@@ -142,7 +142,7 @@ class Listeners:
         """How many listeners the pool serves, and how many it holds back."""
         served = waiting = 0
         for request, playback in self.playbacks.items():
-            if (run := request.runs.get(pool.stage.name)) and run.name in playback.live:
+            for run in (each for each in request.runs_in(pool) if each.name in playback.live):
                 state = self.load.runs_on(run.attempt.replica).get(run) if run.attempt else None
                 served += state in ("starting", "playing")
                 waiting += state == "waiting" or run.phase is Phase.QUEUED

@@ -12,6 +12,9 @@ class MemoryBudget(Generic[Holder]):
         self.total = 0
         self._held: dict[Holder, int] = {}
 
+    def set_limit(self, limit_mib: float) -> None:
+        self.limit = int(limit_mib * 2**20)
+
     def held_by(self, holder: Holder) -> int:
         return self._held.get(holder, 0)
 

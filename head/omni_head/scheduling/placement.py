@@ -1,7 +1,7 @@
 """Chooses the replica for a run: rules out those that may not take it, and then asks the stage's policy."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from operator import attrgetter
 from random import Random
 
@@ -12,25 +12,39 @@ from omni_head.scheduling.listener_load import ListenerLoad
 from omni_head.scheduling.pins import Pins
 from omni_head.scheduling.request import Phase, Run
 from omni_head.scheduling.run_view import RunView
+from omni_loadbalancer.balancer import LoadBalancer
 from omni_loadbalancer.policies import DEFAULT_POLICY, find_policy
+from omni_pipeline.errors import PipelineError
 
 log = logging.getLogger(__name__)
 
 
 class Placement:
-    def __init__(
-        self,
-        pools: Iterable[StagePool],
-        attempts: AttemptTable,
-        pins: Pins,
-        listeners: ListenerLoad,
-        random: Random,
-    ) -> None:
-        self._policies = {pool: find_policy(pool.stage.lb_policy or DEFAULT_POLICY)(random) for pool in pools}
-        self.weighing_work = {pool for pool, policy in self._policies.items() if policy.weighs_work}
+    def __init__(self, attempts: AttemptTable, pins: Pins, listeners: ListenerLoad, random: Random) -> None:
+        self.weighing_work: set[StagePool] = set()
         """The pools whose policy needs each replica's `Workload` kept."""
         self._attempts, self._pins, self._listeners = attempts, pins, listeners
+        self._random = random
+        self._policies: dict[StagePool, LoadBalancer] = {}
         self._failed_policies: set[StagePool] = set()
+
+    def set_policy(self, pool: StagePool) -> None:
+        """A policy that was applied through another head may not be installed for this one."""
+        try:
+            kind = find_policy(pool.stage.lb_policy or DEFAULT_POLICY)
+        except PipelineError as error:
+            log.error('stage "%s" uses %s instead of its policy: %s', pool.name, DEFAULT_POLICY, error)
+            kind = find_policy(DEFAULT_POLICY)
+        if type(self._policies.get(pool)) is not kind:
+            self.forget(pool)
+            self._policies[pool] = policy = kind(self._random)
+            if policy.weighs_work:
+                self.weighing_work.add(pool)
+
+    def forget(self, pool: StagePool) -> None:
+        self._policies.pop(pool, None)
+        self.weighing_work.discard(pool)
+        self._failed_policies.discard(pool)
 
     def pick(self, run: Run, now: float) -> ReplicaState | None:
         """None if no free replica may take the run just now."""

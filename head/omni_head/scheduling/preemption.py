@@ -51,11 +51,10 @@ class Preemption:
         listeners = self._listeners
         if not (able := list(filter(listeners.load.has_capacity, pool.free)) if listeners.waiting else []):
             return
-        for request in listeners.waiting:
-            run = request.runs.get(pool.stage.name)
+        for run in [each for request in listeners.waiting for each in request.runs_in(pool)]:
             if (
-                not (run and run.attempt and listeners.load.is_overfull(run.attempt.replica))
-                or request.companions
+                not (run.attempt and listeners.load.is_overfull(run.attempt.replica))
+                or run.request.companions
             ):
                 continue
             if any(map(run.has_weights_on, able)) and _can_preempt(run):

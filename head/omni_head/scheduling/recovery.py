@@ -19,7 +19,7 @@ from omni_wire import messages as wire
 class Recovery:
     def __init__(self, lifecycle: Lifecycle, membership: Membership) -> None:
         self.failovers: Counter[str] = Counter()
-        """By stage: runs that were moved off a lost or stalled replica."""
+        """By pool name: runs that were moved off a lost or stalled replica."""
         self._lifecycle, self._membership = lifecycle, membership
 
     def replica_lost(self, replica: ReplicaState, now: float) -> None:
@@ -29,6 +29,8 @@ class Recovery:
         if runs := list(lifecycle.attempts.runs_on(replica)):
             self._membership.ping_all(runs[0].pool, now)
         for run in runs:
+            if run.attempt is None:  # Its request has just failed in another stage of the same pool.
+                continue
             attempt, cause = lifecycle.detach(run), f"replica {replica.id}: {replica.reason}"
             run.timeline.ended(now, "lost", replica.reason)
             if attempt.is_reserving or run.retries.strike(run.log.reach, now):
@@ -82,12 +84,13 @@ class Recovery:
 
     def stage_held(self, pool: StagePool, now: float) -> None:
         """The stage was paused or put to sleep. Each head takes its own attempts off it."""
-        name, cause = pool.stage.name, "it was put to sleep" if pool.desired.sleep else "it was paused"
-        for request in list(self._lifecycle.requests):
-            if (run := request.runs.get(name)) is None or not run.retries.attempts or run.phase is Phase.DONE:
+        cause = "it was put to sleep" if pool.desired.sleep else "it was paused"
+        for run in [each for request in self._lifecycle.requests for each in request.runs_in(pool)]:
+            if not run.retries.attempts or run.phase is Phase.DONE:
                 continue
             if pool.desired.aborts:
-                self._lifecycle.end(request, Aborted(f'stage "{name}" gave the request up: {cause}'), now)
+                error = Aborted(f'stage "{run.name}" gave the request up: {cause}')
+                self._lifecycle.end(run.request, error, now)
             elif run.attempt:
                 run.timeline.ended(now, "held", cause)
                 self._retry(run, self._lifecycle.abort(run), cause, now)
@@ -109,7 +112,7 @@ class Recovery:
 
     def _fail_over(self, run: Run, attempt: Attempt, cause: str, now: float) -> None:
         self._retry(run, attempt, cause, now)
-        self.failovers[run.name] += not run.request.has_ended
+        self.failovers[run.pool.name] += not run.request.has_ended
 
     def _retry(self, run: Run, attempt: Attempt, cause: str, now: float) -> None:
         if not can_resume(run, attempt):

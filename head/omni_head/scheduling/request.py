@@ -14,6 +14,7 @@ import msgspec
 
 from omni_head.fleet.pool import StagePool
 from omni_head.fleet.replica_state import ReplicaState
+from omni_head.rollout.served import LiveVersion
 from omni_head.scheduling.attempt import Attempt
 from omni_head.scheduling.flow_control import FlowControl
 from omni_head.scheduling.job import DEFAULT_TENANT, Ending, Job
@@ -40,6 +41,8 @@ class Ticket(msgspec.Struct, eq=False):
     """The first error of any of its requests. An abort gives way to a later failure."""
     tenant: str = DEFAULT_TENANT
     is_billed: bool = True
+    version: LiveVersion | None = None
+    """That of its latest requests."""
 
 
 class Request(msgspec.Struct, eq=False):
@@ -47,6 +50,7 @@ class Request(msgspec.Struct, eq=False):
 
     job: Job
     ticket: Ticket
+    version: LiveVersion
     number: int
     seed: int
     admitted_at: float
@@ -76,6 +80,9 @@ class Request(msgspec.Struct, eq=False):
             if run.step.output and run.phase is not Phase.DONE:
                 return False
         return True
+
+    def runs_in(self, pool: StagePool) -> list[Run]:
+        return [run for run in self.runs.values() if run.pool is pool]
 
     def discard(self) -> None:
         """Runs point back at their request, so without this they would wait for the garbage collector."""
@@ -110,6 +117,8 @@ class Run(msgspec.Struct, eq=False):
     log: OutputLog
     retries: Retries
     timeline: Timeline
+    order: int
+    """Sorts runs by their requests' age. It also tells apart one request's runs in a shared pool."""
     phase: Phase = Phase.PENDING
     attempt: Attempt | None = None
     done: Done | None = None

@@ -90,7 +90,7 @@ class RunQueue:
         if run in self._paused:
             del self._paused[run]
         else:
-            rank = self._deadlines.get(run, _NO_LISTENER), -run.request.job.priority, run.request.number
+            rank = self._deadlines.get(run, _NO_LISTENER), -run.request.job.priority, run.order
             self._take(self._ready, bisect.bisect_left(self._ready, rank, key=RANK))
 
     def settings_changed(self) -> None:
@@ -133,7 +133,7 @@ class RunQueue:
         return place
 
     def _insert(self, deadline: float, run: Run) -> None:
-        entry = deadline, -run.request.job.priority, run.request.number, run
+        entry = deadline, -run.request.job.priority, run.order, run
         bisect.insort(self._ready, entry)
         if self._weights:
             self.tenants = self.tenants or TenantQueues(self._weights)

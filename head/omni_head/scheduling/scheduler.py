@@ -14,9 +14,13 @@ from random import Random
 from omni_head.fleet.membership import Membership
 from omni_head.fleet.pool import StagePool
 from omni_head.fleet.replica_state import ReplicaState
+from omni_head.rollout.catalog import Catalog
+from omni_head.rollout.commands import Commands
+from omni_head.rollout.rollouts import Rollouts
 from omni_head.scheduling import takeover
 from omni_head.scheduling.committer import Committer
 from omni_head.scheduling.deliverer import Deliverer
+from omni_head.scheduling.fallback import Fallback
 from omni_head.scheduling.feeder import parameters_from_caller
 from omni_head.scheduling.intake import Intake
 from omni_head.scheduling.job import Delivery, Job
@@ -26,6 +30,7 @@ from omni_head.scheduling.recovery import Recovery
 from omni_head.scheduling.request import Phase, Request, Run, Ticket
 from omni_head.scheduling.saved import Saved
 from omni_head.scheduling.timeouts import Timeouts
+from omni_head.scheduling.version_choice import VersionChoice
 from omni_pipeline import Chunk, OmniError
 from omni_pipeline.config.spec import Pipeline
 from omni_pipeline.settings import Settings
@@ -35,10 +40,14 @@ from omni_wire.session import PauseDetector
 
 
 class Scheduler:
-    def __init__(self, pipeline: Pipeline, random: Random) -> None:
-        self.membership = membership = Membership(pipeline, self)
+    def __init__(self, pipelines: Sequence[Pipeline], random: Random) -> None:
+        self.membership = membership = Membership(self)
         self.lifecycle = lifecycle = Lifecycle(membership, random)
-        self.intake = Intake(pipeline, lifecycle, membership)
+        self.catalog = catalog = Catalog(pipelines, membership)
+        self.commands = Commands(catalog)
+        self.rollouts = Rollouts(catalog, self.commands)
+        self.fallback = Fallback(lifecycle, catalog, self.rollouts)
+        self.intake = Intake(catalog, lifecycle, VersionChoice(catalog, random))
         self.recovery = Recovery(lifecycle, membership)
         self._committer = Committer(lifecycle, membership, self.intake, self.recovery)
         self._deliverer = Deliverer(lifecycle, membership, self.recovery)
@@ -92,12 +101,12 @@ class Scheduler:
 
     # From the network and the clock
 
-    def snapshot(self, stage: str, records: Iterable[Replica], now: float) -> None:
-        self.membership.snapshot(stage, records, now)
+    def snapshot(self, pool: str, records: Iterable[Replica], now: float) -> None:
+        self.membership.snapshot(pool, records, now)
         self._dispatch(now)
 
-    def merge_settings(self, stage: str, settings: Settings, now: float) -> None:
-        self.membership.merge_settings(stage, settings, now)
+    def merge_settings(self, pool: str, settings: Settings, now: float) -> None:
+        self.membership.merge_settings(pool, settings, now)
         self._dispatch(now)
 
     def receive(self, replica_id: str, data: bytes | memoryview, now: float) -> None:
@@ -113,6 +122,9 @@ class Scheduler:
     def tick(self, now: float) -> None:
         """Call it every `membership.heartbeat_s`."""
         lifecycle, missed = self.lifecycle, self._pauses.missed(now, self.membership.heartbeat_s)
+        if not self.catalog.is_settled:
+            self._follow_rollouts(now)
+        self.intake.follow_limits()
         self.membership.tick(now, missed)
         queued: list[Run] = []
         for request in list(lifecycle.requests):
@@ -122,10 +134,20 @@ class Scheduler:
                 queued += self._watch(request, now, missed)
         for run, error in self._timeouts.check_queued(queued, now):
             lifecycle.end(run.request, error, now)
+        self.fallback.tick(queued, now)
         lifecycle.listeners.tick(now)
         self._preemption.tick(now)
         self._dispatch(now)
         lifecycle.demand.measure(lifecycle.requests, now)
+
+    def _follow_rollouts(self, now: float) -> None:
+        self.catalog.tick()
+        self.rollouts.tick(now)
+        for served in self.catalog.rolling:
+            for pool in served.incoming if served.phase == "trial" else ():
+                self.lifecycle.demand.note_wanted(
+                    pool, now
+                )  # So that an autoscaler starts one for the trial.
 
     def _watch(self, request: Request, now: float, missed: float) -> list[Run]:
         """Checks the request's attempts, and returns its queued runs."""
@@ -150,6 +172,9 @@ class Scheduler:
         while lifecycle.feeder.awaited_sources:
             self.recovery.remake_awaited_payloads(now)
             lifecycle.dispatch(now)
+        if lifecycle.ended_in_a_rollout:
+            self.fallback.review(now)
+            self._dispatch(now)
         if lifecycle.weights:
             for pool, queue in lifecycle.queues.items():
                 if queue.tenants:
@@ -182,6 +207,12 @@ class Scheduler:
         self.lifecycle.queues[pool].settings_changed()
         if pool.desired.holds:
             self.recovery.stage_held(pool, now)
+
+    def on_pool(self, pool: StagePool) -> None:
+        self.lifecycle.set_up_pool(pool)
+
+    def on_pool_removed(self, pool: StagePool) -> None:
+        self.lifecycle.forget_pool(pool)
 
     def has_queue(self, pool: StagePool) -> bool:
         return self.lifecycle.queues[pool].has_ready_run

@@ -41,16 +41,16 @@ class _ChunkLengths:
 class SpeechCapacity:
     def __init__(self) -> None:
         self._sums: dict[str, tuple[float, float]] = {}
-        """By stage: seconds of recent speech, and the weight of the stage's output for it."""
+        """By pool name: seconds of recent speech, and the weight of the stage's output for it."""
         self._chunks: defaultdict[str, _ChunkLengths] = defaultdict(_ChunkLengths)
 
     def add_speech(self, pool: StagePool, seconds: float, weight: int) -> None:
-        speech_s, total = self._sums.get(pool.stage.name, (0.0, 0.0))
+        speech_s, total = self._sums.get(pool.name, (0.0, 0.0))
         kept = math.exp(-seconds / _AVERAGED_SPEECH_S)
-        self._sums[pool.stage.name] = speech_s * kept + seconds, total * kept + weight
+        self._sums[pool.name] = speech_s * kept + seconds, total * kept + weight
 
     def add_chunk(self, pool: StagePool, seconds: float, is_second: bool) -> None:
-        lengths = self._chunks[pool.stage.name]
+        lengths = self._chunks[pool.name]
         if is_second:
             lengths.second_s = max(seconds, 0.95 * lengths.second_s)
         # A long chunk is more likely to be the one under way, so each counts by its length.
@@ -64,17 +64,17 @@ class SpeechCapacity:
         """
         if not (starting or leads_s) or (most := self.of(replica)) is None:
             return 0
-        lengths, speed = self._chunks[replica.stage], most.listeners * HEADROOM
+        lengths, speed = self._chunks[replica.pool.name], most.listeners * HEADROOM
         seconds_s, usual_s = (starting + 1) * lengths.second_s / speed, lengths.usual_s / speed
         round_s = seconds_s + len(leads_s) * usual_s
         return seconds_s + sum(lead_s < 2 * round_s for lead_s in leads_s) * usual_s
 
     def knows(self, pool: StagePool) -> bool:
-        return pool.stage.name in self._sums
+        return pool.name in self._sums
 
     def of(self, replica: ReplicaState) -> Capacity | None:
         """None until the replica has been measured, and its stage has led to some speech."""
-        speech_s, weight = self._sums.get(replica.stage, (0, 0))
+        speech_s, weight = self._sums.get(replica.pool.name, (0, 0))
         if replica.throughput is None or not (speech_s and weight):
             return None
         return capacity(replica.throughput, weight / speech_s)

@@ -97,6 +97,11 @@ class Timeline(msgspec.Struct, gc=False):
             record.ending, record.cause = ending, cause
             record.ended_at = now if record.ended_at is None else record.ended_at
 
+    def restarted(self, now: float, cause: str) -> None:
+        """The request starts again, on another version."""
+        self.ended(now, "redone", cause)
+        self.done_at = self.first_step = None
+
     def stopped(self, now: float) -> None:
         """The request has ended."""
         if self.records and self.records[-1].ending is None:

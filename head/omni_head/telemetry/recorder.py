@@ -125,13 +125,13 @@ def _free_gradually(chunks: list[Chunk]) -> None:
 
 
 @asynccontextmanager
-async def recording(pipeline: Pipeline, wanted: Telemetry) -> AsyncIterator[Recorder]:
+async def recording(pipelines: Sequence[Pipeline], wanted: Telemetry) -> AsyncIterator[Recorder]:
     tracer = None
     if wanted.otlp_traces_endpoint:
-        tracer = await asyncio.to_thread(_open_tracer, pipeline, wanted.otlp_traces_endpoint)
+        tracer = await asyncio.to_thread(_open_tracer, pipelines[0], wanted.otlp_traces_endpoint)
     if wanted.log_stats:
         lines.stats_log.setLevel(logging.INFO)
-    recorder = Recorder(Summary(pipeline) if wanted.log_stats else None, tracer)
+    recorder = Recorder(Summary(pipelines[0]) if wanted.log_stats else None, tracer)
     try:
         yield recorder
     finally:

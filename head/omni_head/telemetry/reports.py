@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from omni_head.fleet.pool import StagePool
 from omni_head.fleet.replica_state import ReplicaState
-from omni_head.fleet.status import Launch, Status
+from omni_head.fleet.status import Launch, Need, Status
 from omni_head.scheduling.request import Request, Run
 from omni_head.scheduling.scheduler import Scheduler
 from omni_head.telemetry.counters import Reading, StageReading
@@ -34,7 +34,7 @@ class Reports:
         self._started_at = time.time()
 
     def replicas(self) -> list[Row]:
-        return [self._replica(each, pool) for pool in self._pools.values() for each in pool.replicas.values()]
+        return [self._replica(each, pool) for pool in self._pools for each in pool.replicas.values()]
 
     def requests(self) -> list[Row]:
         now = self._clock()
@@ -60,7 +60,10 @@ class Reports:
 
     def fleet(self) -> Row:
         now = self._clock()
-        launches = {name: pool.supply.launches for name, pool in self._pools.items()}
+        launches = {
+            name: [each for pool in pools for each in pool.supply.launches]
+            for name, pools in self._pools.by_name.items()
+        }
         return {
             "replicas": self.replicas(),
             "stages": msgspec.to_builtins(self._stages()),
@@ -94,29 +97,35 @@ class Reports:
         return [_story(story, clock_offset) for story in latest]
 
     def _stages(self) -> dict[str, StageReading]:
-        return {name: self._stage(name, pool) for name, pool in self._pools.items()}
+        """By pool name."""
+        return {name: self._stage(name, pools) for name, pools in self._pools.by_name.items()}
 
-    def _stage(self, name: str, pool: StagePool) -> StageReading:
-        statuses, demand = Counter(each.status for each in pool.replicas.values()), self._lifecycle.demand
-        listeners, waiting = self._lifecycle.listeners.in_pool(pool)
+    def _stage(self, name: str, versions: list[StagePool]) -> StageReading:
+        replicas = [each for pool in versions for each in pool.replicas.values()]
+        statuses, lifecycle = Counter(each.status for each in replicas), self._lifecycle
+        listeners = [lifecycle.listeners.in_pool(pool) for pool in versions]
+        capacities = list(filter(None, map(lifecycle.listeners.load.capacity_of, versions)))
+        need = Need.total(lifecycle.demand.need(pool, self._clock()) for pool in versions)
         return StageReading(
             replicas={status: statuses[status] for status in get_args(Status)},
-            queued=len(self._lifecycle.queues[pool]),
-            running=sum(replica.usage.in_flight for replica in pool.replicas.values()),
-            slots=sum(replica.capacity for replica in pool.up),
-            demand=demand.load(pool),
+            queued=sum(len(lifecycle.queues[pool]) for pool in versions),
+            running=sum(replica.usage.in_flight for replica in replicas),
+            slots=sum(pool.slots for pool in versions if pool.use.is_in_use),
+            demand=sum(map(lifecycle.demand.load, versions)),
             failovers=self._scheduler.recovery.failovers[name],
             evictions=self._scheduler.membership.evictions[name],
-            replicas_needed=demand.need(pool, self._clock()).keeping_one_for(_LONGEST_SCRAPE_S),
-            listeners=listeners,
-            listeners_waiting=waiting,
-            listener_capacity=self._lifecycle.listeners.load.capacity_of(pool),
+            replicas_needed=need.keeping_one_for(_LONGEST_SCRAPE_S),
+            listeners=sum(served for served, _ in listeners),
+            listeners_waiting=sum(waiting for _, waiting in listeners),
+            listener_capacity=sum(capacities) if capacities else None,
         )
 
     def _replica(self, replica: ReplicaState, pool: StagePool) -> Row:
         return {
             "id": replica.id,
-            "stage": replica.stage,
+            "stage": pool.stage.pool or pool.stage.name,
+            "pool": pool.name,
+            "version": replica.version and replica.version.id,
             "status": replica.status,
             "address": replica.address,
             "host": replica.host,

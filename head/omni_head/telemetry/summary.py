@@ -74,7 +74,7 @@ class Summary:
 
     def _note(self, stage: str, measure: Measure, row: Any, prefix: str = "") -> None:
         if (value := getattr(row, measure.field)) is not None:
-            columns, label = self._columns[stage], prefix + measure.label
+            columns, label = self._columns.setdefault(stage, {}), prefix + measure.label
             if label not in columns:
                 columns[label] = _Column(measure.unit)
             columns[label].add(value)

@@ -10,8 +10,10 @@ from typing import Any
 import msgspec
 
 from omni_pipeline.config.catalog import BUILTIN_ENGINES, BUILTIN_TRANSPORTS, plugin_engines
+from omni_pipeline.config.code import read_code
 from omni_pipeline.config.fields import MakeError, check_fields, field_types
 from omni_pipeline.config.hosts import allowed_addresses
+from omni_pipeline.config.sharing import share_pools
 from omni_pipeline.config.sources import FetchModelFile, read_source
 from omni_pipeline.config.spec import (
     INHERITED_KEYS,
@@ -70,7 +72,9 @@ def build_pipeline(
     if not any(stage.final_output_type for stage in stages):
         stages[-1] = msgspec.structs.replace(stages[-1], final_output_type=stages[-1].produces[0])
 
-    pipeline = Pipeline(**top, stages=tuple(stages), origin=origin)
+    found = {engine: read_code(engine, folder) for engine in {stage.engine for stage in stages}}
+    code = {stage.name: each for stage in stages if (each := found[stage.engine])}
+    pipeline = Pipeline(**top, stages=tuple(stages), origin=origin, code=code)
     if pipeline.evict_after_s < pipeline.suspect_after_s:
         place = origin.place("evict_after_s" if "evict_after_s" in top else "suspect_after_s")
         raise PipelineError(f"{place}: evict_after_s must not be less than suspect_after_s")
@@ -81,7 +85,7 @@ def build_pipeline(
     _check_graph(pipeline)
     for stage in stages:
         _check_stage(pipeline, stage)
-    pipeline = _pair_prefill_with_decode(pipeline)
+    [pipeline] = share_pools([_pair_prefill_with_decode(pipeline)])
     try:
         msgspec.msgpack.encode(pipeline)
     except (TypeError, ValueError, OverflowError) as error:
@@ -242,6 +246,8 @@ def _check_stage(pipeline: Pipeline, stage: StageSpec) -> None:
         raise make_error("devices", f'devices: expected GPU numbers such as "0,1", got {stage.devices!r}')
     if 0 < replicas < len(devices) and len(devices) % replicas:
         raise make_error("devices", f"devices: {len(devices)} GPUs do not divide among {replicas} replicas")
+    if stage.pool and (stage.transports or pipeline.transports_from(stage)):
+        raise make_error("pool", "pool: a shared pool's replicas cannot be given transports, to or from them")
     if stage.num_gpus and stage.num_gpus > 1 and stage.num_gpus % 1:
         raise make_error("num_gpus", f"num_gpus: above 1 it must be a whole number, got {stage.num_gpus:g}")
 

@@ -14,6 +14,10 @@ FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
 Seconds = Annotated[float, Meta(gt=0, le=1e7)]
 Count = Annotated[int, Meta(ge=0, le=1_000_000)]
 PositiveCount = Annotated[int, Meta(ge=1, le=1_000_000)]
+Name = Annotated[str, Meta(pattern=r"^[^\W\d][\w.-]*$", max_length=63)]
+
+SHARED_POOLS = "<pools>"
+"""Stands for the pipeline in a shared pool's registrations and settings."""
 
 
 class Autoscale(msgspec.Struct, frozen=True, kw_only=True):
@@ -28,12 +32,14 @@ class Autoscale(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class StageSpec(msgspec.Struct, frozen=True, kw_only=True):
-    name: Annotated[str, Meta(pattern=r"^[^\W\d][\w.-]*$", max_length=63)]
+    name: Name
     engine: str
     task: str | None = None
     model: str | None = None
     revision: str | None = None
     engine_args: dict[str, Any] = {}
+    version: str | int | None = None
+    pool: Name | None = None
 
     inputs: tuple[str, ...] = ()
     accepts: tuple[Modality, ...] = ("text",)
@@ -86,6 +92,7 @@ class StageSpec(msgspec.Struct, frozen=True, kw_only=True):
 
 class PipelineSpec(msgspec.Struct, frozen=True, kw_only=True):
     name: Annotated[str, Meta(min_length=1)]
+    aliases: tuple[Annotated[str, Meta(min_length=1, max_length=256)], ...] = ()
     stages: tuple[StageSpec, ...]
     max_requests: PositiveCount = 20_000
     max_held_mib: Annotated[float, Meta(gt=0)] = 2048
@@ -131,10 +138,29 @@ class Origin(msgspec.Struct, frozen=True):
         return self.places.get(path, self.source)
 
 
+class SourceFile(msgspec.Struct, frozen=True):
+    path: str
+    source: bytes
+
+    @property
+    def is_package(self) -> bool:
+        return self.path.endswith("/__init__.py")
+
+
+class StageCode(msgspec.Struct, frozen=True):
+    """A user's stage code, as it was when the pipeline was read."""
+
+    digest: str
+    files: dict[str, SourceFile]
+    """By module name. Empty if they are too large to keep."""
+
+
 class Pipeline(PipelineSpec, frozen=True, kw_only=True):
     """A spec that has been checked."""
 
     origin: Origin
+    code: dict[str, StageCode] = {}
+    """By stage."""
 
     def stage(self, name_or_index: str) -> StageSpec:
         names = [stage.name for stage in self.stages]
@@ -148,6 +174,18 @@ class Pipeline(PipelineSpec, frozen=True, kw_only=True):
         speaks = "audio" in (*stage.produces, stage.final_output_type)
         return stage.playback and (speaks or any(map(self.leads_to_speech, self.readers_of(stage))))
 
+    def may_have_listeners(self, stage: StageSpec) -> bool:
+        """Like `leads_to_speech`, but a shared pool also serves pipelines that this one does not know."""
+        return stage.playback if stage.pool else self.leads_to_speech(stage)
+
+    def transports_from(self, stage: StageSpec) -> list[str]:
+        """The transports that its readers have asked for."""
+        return [each.transports[stage.name] for each in self.stages if stage.name in each.transports]
+
+    def pool_name(self, stage: StageSpec) -> str:
+        """The name of a shared pool, or else PIPELINE/STAGE."""
+        return stage.pool or f"{self.name}/{stage.name}"
+
     def decoder_of(self, stage: StageSpec) -> StageSpec:
         """The stage whose parameters `stage` uses: a prefill stage's decode stage, or else `stage` itself."""
         return self.readers_of(stage)[0] if stage.task == "prefill" else stage
@@ -158,14 +196,25 @@ class Pipeline(PipelineSpec, frozen=True, kw_only=True):
 
     def fingerprint(self, stage: StageSpec) -> dict[str, str | None]:
         """What a head and a replica must agree on before they work together."""
+        pipeline, name = split_pool_name(self.pool_name(stage))
         return {
-            "pipeline": self.name,
-            "stage": stage.name,
+            "pipeline": pipeline,
+            "stage": name,
             "engine": stage.engine,
             "task": stage.task,
             "model": stage.model,
             "revision": stage.revision,
         }
+
+
+def split_pool_name(name: str) -> tuple[str, str]:
+    """The pipeline and the stage under which coordinators know a pool."""
+    pipeline, _, stage = name.rpartition("/")
+    return pipeline or SHARED_POOLS, stage
+
+
+def join_pool_name(pipeline: str, stage: str) -> str:
+    return stage if pipeline == SHARED_POOLS else f"{pipeline}/{stage}"
 
 
 def stage_index(names: list[str], name_or_index: str) -> int:

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fomni_proto/v1/coordinator.proto\x12\x07omni.v1\"\xcb\x01\n\x07Replica\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08pipeline\x18\x02 \x01(\t\x12\r\n\x05stage\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\x12\x0c\n\x04host\x18\x05 \x01(\t\x12\x0b\n\x03pid\x18\x06 \x01(\r\x12\x1f\n\x06status\x18\x07 \x01(\x0e\x32\x0f.omni.v1.Status\x12\x0f\n\x07version\x18\x08 \x01(\x04\x12!\n\x07\x64\x65sired\x18\t \x01(\x0b\x32\x10.omni.v1.Desired\x12\x12\n\nload_error\x18\n \x01(\t\")\n\x07\x44\x65sired\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\r\n\x05\x64rain\x18\x02 \x01(\x08\"0\n\x0cWatchRequest\x12\x10\n\x08pipeline\x18\x01 \x01(\t\x12\x0e\n\x06stages\x18\x02 \x03(\t\"\xb3\x01\n\x08Snapshot\x12\r\n\x05stage\x18\x01 \x01(\t\x12\"\n\x08replicas\x18\x02 \x03(\x0b\x32\x10.omni.v1.Replica\x12\x31\n\x08settings\x18\x03 \x03(\x0b\x32\x1f.omni.v1.Snapshot.SettingsEntry\x1a\x41\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.omni.v1.Setting:\x02\x38\x01\")\n\x07Setting\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\t\"\xab\x01\n\rStageSettings\x12\x10\n\x08pipeline\x18\x01 \x01(\t\x12\r\n\x05stage\x18\x02 \x01(\t\x12\x36\n\x08settings\x18\x03 \x03(\x0b\x32$.omni.v1.StageSettings.SettingsEntry\x1a\x41\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.omni.v1.Setting:\x02\x38\x01\"\x0e\n\x0cPublishReply\"\"\n\x0c\x44rainRequest\x12\x12\n\nreplica_id\x18\x01 \x01(\t\"\x0c\n\nDrainReply*Y\n\x06Status\x12\x16\n\x12STATUS_UNSPECIFIED\x10\x00\x12\x13\n\x0fSTATUS_STARTING\x10\x01\x12\r\n\tSTATUS_UP\x10\x02\x12\x13\n\x0fSTATUS_DRAINING\x10\x03\x32\xe5\x01\n\x0b\x43oordinator\x12\x32\n\x08Register\x12\x10.omni.v1.Replica\x1a\x10.omni.v1.Desired(\x01\x30\x01\x12\x33\n\x05Watch\x12\x15.omni.v1.WatchRequest\x1a\x11.omni.v1.Snapshot0\x01\x12\x33\n\x05\x44rain\x12\x15.omni.v1.DrainRequest\x1a\x13.omni.v1.DrainReply\x12\x38\n\x07Publish\x12\x16.omni.v1.StageSettings\x1a\x15.omni.v1.PublishReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fomni_proto/v1/coordinator.proto\x12\x07omni.v1\"\xe2\x01\n\x07Replica\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08pipeline\x18\x02 \x01(\t\x12\r\n\x05stage\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\x12\x0c\n\x04host\x18\x05 \x01(\t\x12\x0b\n\x03pid\x18\x06 \x01(\r\x12\x1f\n\x06status\x18\x07 \x01(\x0e\x32\x0f.omni.v1.Status\x12\x0f\n\x07version\x18\x08 \x01(\x04\x12!\n\x07\x64\x65sired\x18\t \x01(\x0b\x32\x10.omni.v1.Desired\x12\x12\n\nload_error\x18\n \x01(\t\x12\x15\n\rstage_version\x18\x0b \x01(\t\")\n\x07\x44\x65sired\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\r\n\x05\x64rain\x18\x02 \x01(\x08\"0\n\x0cWatchRequest\x12\x10\n\x08pipeline\x18\x01 \x01(\t\x12\x0e\n\x06stages\x18\x02 \x03(\t\"\xb3\x01\n\x08Snapshot\x12\r\n\x05stage\x18\x01 \x01(\t\x12\"\n\x08replicas\x18\x02 \x03(\x0b\x32\x10.omni.v1.Replica\x12\x31\n\x08settings\x18\x03 \x03(\x0b\x32\x1f.omni.v1.Snapshot.SettingsEntry\x1a\x41\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.omni.v1.Setting:\x02\x38\x01\")\n\x07Setting\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\t\"\xab\x01\n\rStageSettings\x12\x10\n\x08pipeline\x18\x01 \x01(\t\x12\r\n\x05stage\x18\x02 \x01(\t\x12\x36\n\x08settings\x18\x03 \x03(\x0b\x32$.omni.v1.StageSettings.SettingsEntry\x1a\x41\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.omni.v1.Setting:\x02\x38\x01\"\x0e\n\x0cPublishReply\"\"\n\x0c\x44rainRequest\x12\x12\n\nreplica_id\x18\x01 \x01(\t\"\x0c\n\nDrainReply*Y\n\x06Status\x12\x16\n\x12STATUS_UNSPECIFIED\x10\x00\x12\x13\n\x0fSTATUS_STARTING\x10\x01\x12\r\n\tSTATUS_UP\x10\x02\x12\x13\n\x0fSTATUS_DRAINING\x10\x03\x32\xe5\x01\n\x0b\x43oordinator\x12\x32\n\x08Register\x12\x10.omni.v1.Replica\x1a\x10.omni.v1.Desired(\x01\x30\x01\x12\x33\n\x05Watch\x12\x15.omni.v1.WatchRequest\x1a\x11.omni.v1.Snapshot0\x01\x12\x33\n\x05\x44rain\x12\x15.omni.v1.DrainRequest\x1a\x13.omni.v1.DrainReply\x12\x38\n\x07Publish\x12\x16.omni.v1.StageSettings\x1a\x15.omni.v1.PublishReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,30 +35,30 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SNAPSHOT_SETTINGSENTRY']._serialized_options = b'8\001'
   _globals['_STAGESETTINGS_SETTINGSENTRY']._loaded_options = None
   _globals['_STAGESETTINGS_SETTINGSENTRY']._serialized_options = b'8\001'
-  _globals['_STATUS']._serialized_start=808
-  _globals['_STATUS']._serialized_end=897
+  _globals['_STATUS']._serialized_start=831
+  _globals['_STATUS']._serialized_end=920
   _globals['_REPLICA']._serialized_start=45
-  _globals['_REPLICA']._serialized_end=248
-  _globals['_DESIRED']._serialized_start=250
-  _globals['_DESIRED']._serialized_end=291
-  _globals['_WATCHREQUEST']._serialized_start=293
-  _globals['_WATCHREQUEST']._serialized_end=341
-  _globals['_SNAPSHOT']._serialized_start=344
-  _globals['_SNAPSHOT']._serialized_end=523
-  _globals['_SNAPSHOT_SETTINGSENTRY']._serialized_start=458
-  _globals['_SNAPSHOT_SETTINGSENTRY']._serialized_end=523
-  _globals['_SETTING']._serialized_start=525
-  _globals['_SETTING']._serialized_end=566
-  _globals['_STAGESETTINGS']._serialized_start=569
-  _globals['_STAGESETTINGS']._serialized_end=740
-  _globals['_STAGESETTINGS_SETTINGSENTRY']._serialized_start=458
-  _globals['_STAGESETTINGS_SETTINGSENTRY']._serialized_end=523
-  _globals['_PUBLISHREPLY']._serialized_start=742
-  _globals['_PUBLISHREPLY']._serialized_end=756
-  _globals['_DRAINREQUEST']._serialized_start=758
-  _globals['_DRAINREQUEST']._serialized_end=792
-  _globals['_DRAINREPLY']._serialized_start=794
-  _globals['_DRAINREPLY']._serialized_end=806
-  _globals['_COORDINATOR']._serialized_start=900
-  _globals['_COORDINATOR']._serialized_end=1129
+  _globals['_REPLICA']._serialized_end=271
+  _globals['_DESIRED']._serialized_start=273
+  _globals['_DESIRED']._serialized_end=314
+  _globals['_WATCHREQUEST']._serialized_start=316
+  _globals['_WATCHREQUEST']._serialized_end=364
+  _globals['_SNAPSHOT']._serialized_start=367
+  _globals['_SNAPSHOT']._serialized_end=546
+  _globals['_SNAPSHOT_SETTINGSENTRY']._serialized_start=481
+  _globals['_SNAPSHOT_SETTINGSENTRY']._serialized_end=546
+  _globals['_SETTING']._serialized_start=548
+  _globals['_SETTING']._serialized_end=589
+  _globals['_STAGESETTINGS']._serialized_start=592
+  _globals['_STAGESETTINGS']._serialized_end=763
+  _globals['_STAGESETTINGS_SETTINGSENTRY']._serialized_start=481
+  _globals['_STAGESETTINGS_SETTINGSENTRY']._serialized_end=546
+  _globals['_PUBLISHREPLY']._serialized_start=765
+  _globals['_PUBLISHREPLY']._serialized_end=779
+  _globals['_DRAINREQUEST']._serialized_start=781
+  _globals['_DRAINREQUEST']._serialized_end=815
+  _globals['_DRAINREPLY']._serialized_start=817
+  _globals['_DRAINREPLY']._serialized_end=829
+  _globals['_COORDINATOR']._serialized_start=923
+  _globals['_COORDINATOR']._serialized_end=1152
 # @@protoc_insertion_point(module_scope)

@@ -53,6 +53,7 @@ class Replica(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     DESIRED_FIELD_NUMBER: _builtins.int
     LOAD_ERROR_FIELD_NUMBER: _builtins.int
+    STAGE_VERSION_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Names one process. A replica that restarts has a new id."""
     pipeline: _builtins.str
@@ -66,6 +67,8 @@ class Replica(_message.Message):
     """Rises with each record that the replica sends. The record with the highest version is current."""
     load_error: _builtins.str
     """Why the replica could not load its stage. If this is set, the replica is about to exit."""
+    stage_version: _builtins.str
+    """Digests of the model, settings and code that it runs. Only heads read it."""
     @_builtins.property
     def desired(self) -> Global___Desired:
         """The newest desired state that the sender has seen."""
@@ -83,10 +86,11 @@ class Replica(_message.Message):
         version: _builtins.int = ...,
         desired: Global___Desired | None = ...,
         load_error: _builtins.str = ...,
+        stage_version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["desired", b"desired"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "desired", b"desired", "host", b"host", "id", b"id", "load_error", b"load_error", "pid", b"pid", "pipeline", b"pipeline", "stage", b"stage", "status", b"status", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "desired", b"desired", "host", b"host", "id", b"id", "load_error", b"load_error", "pid", b"pid", "pipeline", b"pipeline", "stage", b"stage", "stage_version", b"stage_version", "status", b"status", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

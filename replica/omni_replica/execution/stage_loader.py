@@ -15,9 +15,11 @@ import msgspec
 
 from omni_pipeline import SamplingParams
 from omni_pipeline.config.catalog import engine_class_name, missing_extras
+from omni_pipeline.config.code import file_module_name
 from omni_pipeline.config.fields import check_fields
 from omni_pipeline.config.spec import KeyPath, Pipeline, Recovery, StageSpec
 from omni_pipeline.errors import PipelineError, unknown
+from omni_replica.execution.kept_code import KeptCode
 from omni_replica.stage.base import Stage
 
 
@@ -57,8 +59,10 @@ def _is_stage(value: object) -> bool:
 
 
 def _import_file(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"omnifleet_stage_{path.stem}", path)
-    if not (path.is_file() and spec and spec.loader):
+    name = file_module_name(path)
+    kept = KeptCode.find(name)
+    spec = kept or importlib.util.spec_from_file_location(name, path)
+    if not ((kept or path.is_file()) and spec and spec.loader):
         raise PipelineError(f"there is no file {path}")
     sys.path.append(str(path.parent))  # So that it can import the files beside it.
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

@@ -56,6 +56,8 @@ class Admission:
         self.phase: Literal["up", "draining", "drained"] = "up"
         self.has_failed = False
         """The replica is leaving because of a fault, and will exit with an error."""
+        self.is_accepted = False
+        """A head has said that this replica may take an older one's place."""
         self.health_error: str | None = None
         self.applied = wire.AppliedState()
         self.dropped_frames: Counter[str] = Counter()
@@ -244,7 +246,7 @@ class Admission:
         return peer.last_told != self._other_heads(peer)
 
     def _other_heads(self, peer: Peer) -> wire.OtherHeads:
-        strikes, are_waiting, listeners = 0, False, 0
+        strikes, are_waiting, listeners, need_version = 0, False, 0, False
         for slot, count in self._strikes.items():
             if slot.peer is not peer:
                 strikes = max(strikes, count)
@@ -252,10 +254,11 @@ class Admission:
             if other is not peer:
                 are_waiting |= other.last_ping.has_queue
                 listeners += len(other.listeners)
+                need_version |= other.last_ping.needs_version
         load = len(self._slots) - len(peer.running)
         if self._shares.kept:
             load += self._shares.kept_from(peer)
-        return wire.OtherHeads(load, strikes, are_waiting, listeners)
+        return wire.OtherHeads(load, strikes, are_waiting, listeners, need_version)
 
     def _tell_every_head(self) -> None:
         self._to_flush.update(dict.fromkeys(self.peers.values()))
@@ -303,6 +306,7 @@ class Admission:
             self._update_attempt(peer, message, now)
         elif isinstance(message, wire.Ping):
             peer.last_ping = message
+            self.is_accepted |= message.accepts_version
             if self._shares.set_weight(peer, message.waiting_weight):
                 self._tell_every_head()
             self._send(peer, wire.Pong(message.sent_at))

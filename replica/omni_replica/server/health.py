@@ -33,10 +33,12 @@ async def serve_health(replica: Replica, host: str, port: int) -> None:
                 return _verdict(None if replica.admission else replica.why_not_ready)
             case "/ready":
                 return _verdict(replica.why_not_ready)
+            case "/accepted":
+                return _verdict(replica.why_not_accepted)
             case "/metrics":
                 headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
                 return web.Response(body=generate_latest(registry), headers=headers)
-        return web.Response(status=404, text="there are /health, /started, /ready and /metrics\n")
+        return web.Response(status=404, text="there are /health, /started, /ready, /accepted and /metrics\n")
 
     runner = web.ServerRunner(web.Server(answer, access_log=None))
     await runner.setup()

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 from omni_coordinator.access import Coordinators
 from omni_coordinator.clients import Registration
+from omni_pipeline.config.spec import split_pool_name
+from omni_pipeline.config.versions import StageVersion
 from omni_pipeline.errors import PipelineError
 from omni_proto.v1 import coordinator_pb2 as pb
 from omni_replica.payload.fetcher import Fetcher
@@ -59,10 +61,12 @@ class Replica:
         self.address = advertised_address(ports.advertise, ports.host, self._listener.port)
         self._payloads_on = ports.host, ports.for_payloads
         self._store: PayloadStore | None = None
+        registered_as = split_pool_name(pipeline.pool_name(self.spec))
         record = pb.Replica(
             id=self._id,
-            pipeline=pipeline.name,
-            stage=assignment.stage,
+            pipeline=registered_as[0],
+            stage=registered_as[1],
+            stage_version=str(StageVersion.of(pipeline, self.spec)),
             address=self.address,
             host=socket.gethostname(),
             pid=os.getpid(),
@@ -91,6 +95,12 @@ class Replica:
         return "its engine is down" if admission.health_error else None
 
     @property
+    def why_not_accepted(self) -> str | None:
+        """An orchestrator that waits for this stops no old replica until a rollout can spare it."""
+        is_accepted = self.admission is not None and self.admission.is_accepted
+        return self.why_not_ready or (None if is_accepted else "no head has accepted its version yet")
+
+    @property
     def has_failed(self) -> bool:
         return self._service is not None and self._service.admission.has_failed
 
@@ -115,7 +125,7 @@ class Replica:
             drain_grace_s=self.spec.drain_grace_s,
             stall_timeout_s=self.spec.stall_timeout_s,
         )
-        speaks = self._pipeline.leads_to_speech(self.spec)
+        speaks = self._pipeline.may_have_listeners(self.spec)
         service = Service(
             stage, self.spec, admission, self._listener, self._store, fetcher, self._phase_changed, speaks
         )
@@ -160,11 +170,9 @@ class Replica:
         if self._service:
             await self._service.close()
 
-    def _open_store(self) -> PayloadStore | None:
-        spec = self.spec
-        if not (readers := self._pipeline.readers_of(spec)):
-            return None
-        named = [reader.transports[spec.name] for reader in readers if spec.name in reader.transports]
+    def _open_store(self) -> PayloadStore:
+        """A last stage has one too, since a later version of the pipeline may give it readers."""
+        spec, named = self.spec, self._pipeline.transports_from(self.spec)
         host = self.address.rpartition(":")[0].strip("[]")
         tls = self._tls(is_server=True)
         try:

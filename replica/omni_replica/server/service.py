@@ -94,7 +94,7 @@ class Service:
     def _tick(self) -> None:
         self._timer = self._loop.call_later(self.admission.tick_interval, self._tick)
         self.admission.tick(self._loop.time())
-        if self._spec.inputs:
+        if self._spec.inputs or self._spec.pool:
             self.admission.note_idle(self.runner.idle_slots())
         self.admission.note_held_up(self.runner.held_up_slots())
         self.flush()

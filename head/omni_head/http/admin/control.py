@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from omni_head.control.controller import carry_out, stage_names
+from omni_head.control.controller import carry_out, pool_names
 from omni_head.control.orders import ORDERS
 from omni_head.control.results import have_succeeded
 from omni_head.http.exchange import Exchange
@@ -36,13 +36,17 @@ async def _order(exchange: Exchange, method: str) -> web.StreamResponse:
 
 
 async def is_paused(exchange: Exchange) -> web.StreamResponse:
-    head, names = exchange.head, stage_names(exchange.head, _named_stages(exchange))
-    return _any("is_paused", {name: head.desired(name).pause is not None for name in names})
+    head, names = exchange.head, pool_names(exchange.head, _named_stages(exchange))
+    return _any(
+        "is_paused", {head.pipelines.label(name): head.desired(name).pause is not None for name in names}
+    )
 
 
 async def is_sleeping(exchange: Exchange) -> web.StreamResponse:
-    head, names = exchange.head, stage_names(exchange.head, _named_stages(exchange))
-    return _any("is_sleeping", {name: head.desired(name).sleep is not None for name in names})
+    head, names = exchange.head, pool_names(exchange.head, _named_stages(exchange))
+    return _any(
+        "is_sleeping", {head.pipelines.label(name): head.desired(name).sleep is not None for name in names}
+    )
 
 
 def _any(question: str, stages: dict[str, bool]) -> web.StreamResponse:

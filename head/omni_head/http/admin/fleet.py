@@ -9,7 +9,6 @@ from omni_head.http.exchange import Exchange
 from omni_head.http.json_response import JsonResponse
 from omni_head.http.openai.bodies import read_object
 from omni_head.requests.validation import Strict, convert
-from omni_pipeline.errors import NotFound, PipelineError
 
 
 class _Size(Strict):
@@ -22,7 +21,7 @@ async def health(exchange: Exchange) -> web.StreamResponse:
 
 async def ready(exchange: Exchange) -> web.StreamResponse:
     head = exchange.head
-    is_ready = not (head.missing_stages or head.is_draining)
+    is_ready = head.is_ready
     content = {"ready": is_ready, "draining": head.is_draining, "stages_without_replica": head.missing_stages}
     return JsonResponse(content, 200 if is_ready else 503)
 
@@ -33,10 +32,9 @@ async def drain(exchange: Exchange, replica_id: str) -> web.StreamResponse:
 
 
 async def scale(exchange: Exchange, stage: str) -> web.StreamResponse:
-    try:
-        stage = exchange.head.pipeline.stage(stage).name
-    except PipelineError as error:
-        raise NotFound(str(error)) from None
+    pool = exchange.head.pipelines.find_pool(stage)
     size = convert(await exchange.read_json(read_object), _Size).replicas
-    before = await exchange.siblings.scale(stage, None if size == "auto" else size)
-    return JsonResponse({"stage": stage, "replicas": size, "before": before}, 202)
+    before = await exchange.siblings.scale(pool, None if size == "auto" else size)
+    return JsonResponse(
+        {"stage": exchange.head.pipelines.label(pool), "replicas": size, "before": before}, 202
+    )

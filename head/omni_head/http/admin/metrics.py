@@ -97,7 +97,7 @@ class _Heads:
 
     def _stages(self) -> Iterator[Metric]:
         stages = [
-            ([str(index), name], stage)
+            ([str(index), name.rpartition("/")[2]], stage)
             for index, reading in self.readings.items()
             for name, stage in reading.stages.items()
         ]

@@ -42,22 +42,24 @@ async def fleet(exchange: Exchange) -> web.StreamResponse:
     replicas = _merged(report["replicas"] for report in reports.values())
     readings = [msgspec.convert(report["stages"], dict[str, StageReading]) for report in reports.values()]
     stages = [
-        _stage(head.stage(name), [each[name] for each in readings], replicas)
-        | {"launches": reports.get(0, reports[exchange.siblings.index])["launches"][name]}
-        for name in readings[0]
+        _stage(name, status, [each[name] for each in readings if name in each], replicas)
+        | {"name": head.pipelines.label(name)}
+        | {"launches": reports.get(0, reports[exchange.siblings.index])["launches"].get(name, [])}
+        for name in head.pipelines.pool_names
+        if name in readings[0] and (status := head.stage(name))
     ]
     refusals: Counter[str] = Counter()
     for report in reports.values():
         refusals.update(report["refusals"])
-    busiest = max(stages, key=_pressure)
+    busiest = max(stages, key=_pressure, default=None)
     content = {
-        "pipeline": head.pipeline.name,
-        "ready": not (head.missing_stages or head.is_draining),
+        "pipeline": ", ".join(each.name for each in head.pipelines.current),
+        "ready": head.is_ready,
         "draining": head.is_draining,
         "heads": exchange.siblings.count,
         "started_at": min(report["started_at"] for report in reports.values()),
         "refusals": dict(refusals),
-        "bottleneck": busiest["name"] if _pressure(busiest) >= _SATURATED else None,
+        "bottleneck": busiest["name"] if busiest and _pressure(busiest) >= _SATURATED else None,
         "stages": stages,
     }
     return JsonResponse(content | _silent_heads(exchange, reports))
@@ -96,12 +98,11 @@ def _merged(reports: Iterable[list[Row]]) -> list[Row]:
     return list(rows.values())
 
 
-def _stage(status: StageStatus, readings: list[StageReading], replicas: list[Row]) -> Row:
+def _stage(pool: str, status: StageStatus, readings: list[StageReading], replicas: list[Row]) -> Row:
     """One stage's row. Request counts are summed over the heads; every head sees the same replicas."""
     stage = status.spec
     capacities = [each.listener_capacity for each in readings if each.listener_capacity]
     return {
-        "name": stage.name,
         "engine": stage.engine,
         "model": stage.model,
         "inputs": stage.inputs,
@@ -113,7 +114,7 @@ def _stage(status: StageStatus, readings: list[StageReading], replicas: list[Row
         "slots": readings[0].slots,
         "listener_capacity": round(min(capacities)) if capacities else None,
         "evictions": readings[0].evictions,
-        "replicas": [replica for replica in replicas if replica["stage"] == stage.name],
+        "replicas": [replica for replica in replicas if replica["pool"] == pool],
     }
 
 

@@ -28,12 +28,12 @@ _SOUND_HEADERS = {"x-audio-sample-rate": str(OUTPUT_RATE), "x-audio-channels": "
 
 async def speech(exchange: Exchange) -> web.StreamResponse:
     body, reply = await exchange.read_json(_SPEECH.from_json), exchange.reply
-    body.model = body.model or exchange.head.pipeline.name
+    body.model = body.model or exchange.default_model(lambda each: each.speech_route())
     exchange.accept(body)
     route, format = exchange.job_builder.speech_route(), body.response_format
     if body.return_metrics and not body.wants_events:
         raise InvalidRequest('return_metrics needs "stream_format": "sse"', param="return_metrics")
-    params = await speech_params(body, route, reply, exchange.tenant.name)
+    params = await speech_params(body, route, reply, exchange.job_builder.version, exchange.tenant.name)
     playback = body.playback and format not in codecs.WHOLE_AUDIO_FORMATS
     job = exchange.job(body, Prompt(body.input), route, params, stream=True, playback=playback)
     await submission.start(reply, job)

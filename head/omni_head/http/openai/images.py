@@ -55,7 +55,7 @@ async def edit(exchange: Exchange) -> web.StreamResponse:
 
 
 def _accept(exchange: Exchange, body: ImageBody) -> None:
-    body.model = body.model or exchange.head.pipeline.name
+    body.model = body.model or exchange.default_model(lambda each: each.route_for(Prompt(), ("image",)))
     exchange.accept(body)
 
 

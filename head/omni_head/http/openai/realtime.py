@@ -74,7 +74,7 @@ async def create_client_secret(exchange: Exchange) -> web.StreamResponse:
     key, label = exchange.auth.check_secret_request(exchange.http)
     body = await exchange.read_json(_read_secret_body)
     asked = body.session or {}
-    session = await exchange.calls.session([asked])
+    session = await exchange.calls.session([asked], exchange.tenant)
     expires_at = int(time.time()) + (body.expires_after or _Expiry()).seconds
     grant = client_secrets.Grant(1, expires_at, asked)
     secret = await asyncio.to_thread(client_secrets.seal, grant, key, label)

@@ -11,16 +11,21 @@ from omni_head.requests.job_builder import StageParams, params_for
 from omni_head.requests.reply import Reply
 from omni_pipeline import InvalidRequest, SamplingParams, VoiceSample
 from omni_pipeline.config.spec import StageSpec
+from omni_pipeline.config.versions import Version
 from omni_pipeline.route import Route
 
 
-async def speech_params(fields: SpeechFields, route: Route, reply: Reply, tenant: str) -> StageParams:
+async def speech_params(
+    fields: SpeechFields, route: Route, reply: Reply, version: Version, tenant: str
+) -> StageParams:
     """A recording counts in the memory budget as `reply`'s."""
     sample = None
     if fields.ref_audio or fields.ref_text or fields.x_vector_only_mode:
-        sample = await _sample(fields, route[0].stage, reply, tenant)
+        sample = await _sample(fields, route[0].stage, reply, version, tenant)
     elif fields.x_vector_only_mode is False:
-        sample = await voices.uploaded_sample(reply.head, tenant, route[0].stage, voice_name(fields.voice))
+        sample = await voices.uploaded_sample(
+            reply.head, version, tenant, route[0].stage, voice_name(fields.voice)
+        )
         if sample:
             _check_transcript(fields, sample.text)
     asked = SamplingParams(
@@ -40,10 +45,12 @@ async def speech_params(fields: SpeechFields, route: Route, reply: Reply, tenant
     return params
 
 
-async def _sample(fields: SpeechFields, stage: StageSpec, reply: Reply, tenant: str) -> VoiceSample:
+async def _sample(
+    fields: SpeechFields, stage: StageSpec, reply: Reply, version: Version, tenant: str
+) -> VoiceSample:
     text = None if fields.x_vector_only_mode else voices.read_transcript(fields.ref_text)
     if not (url := fields.ref_audio):
-        uploaded = await voices.uploaded_sample(reply.head, tenant, stage, voice_name(fields.voice))
+        uploaded = await voices.uploaded_sample(reply.head, version, tenant, stage, voice_name(fields.voice))
         if uploaded is None:
             param = "ref_text" if fields.ref_text else "x_vector_only_mode"
             raise InvalidRequest(f"{param}: it needs ref_audio, or an uploaded voice", param=param)
@@ -52,7 +59,7 @@ async def _sample(fields: SpeechFields, stage: StageSpec, reply: Reply, tenant: 
     _check_transcript(fields, text)
     fetched = {}
     if not is_inline(url):
-        fetching = fetch_links([(url, "ref_audio")], reply.head.pipeline.media_hosts, reply.hold)
+        fetching = fetch_links([(url, "ref_audio")], version.pipeline.media_hosts, reply.hold)
         fetched = await reply.prepare(fetching, "its links were fetched")
 
     def work(on_progress: OnProgress) -> VoiceSample:

@@ -68,7 +68,7 @@ async def create(exchange: Exchange) -> web.StreamResponse:
         body = _PARSER.from_form(fields)
     else:
         body = await exchange.read_json(_PARSER.from_json)
-    body.model = body.model or exchange.head.pipeline.name
+    body.model = body.model or exchange.default_model(lambda each: each.route_for(Prompt(), ("video",)))
     exchange.accept(body)
     prompt = Prompt(body.prompt, images=await _reference(exchange, body, files))
     route = exchange.job_builder.route_for(prompt, ("video",))

@@ -12,6 +12,7 @@ from omni_head.requests import voices
 from omni_head.requests.decoders import decode
 from omni_head.requests.validation import Strict, convert
 from omni_pipeline import InvalidRequest
+from omni_pipeline.config.versions import Version
 from omni_pipeline.errors import brief
 
 _FILE = "audio_sample"
@@ -26,7 +27,7 @@ class _Upload(Strict):
 
 async def list_voices(exchange: Exchange) -> web.StreamResponse:
     uploaded = await exchange.head.voices.all(exchange.tenant.name)
-    names = [*voices.own_voices(exchange.head), *(each.name for each in uploaded)]
+    names = [*voices.own_voices(exchange.head, _versions(exchange)), *(each.name for each in uploaded)]
     return JsonResponse({"voices": names, "uploaded_voices": uploaded})
 
 
@@ -34,7 +35,7 @@ async def upload(exchange: Exchange) -> web.StreamResponse:
     head = exchange.head
     exchange.auth.check_origin(exchange.http, "upload a voice")
     fields, files = await exchange.read_form(_FILE)
-    form, rate = convert(fields, _Upload), voices.cloning_stage(head).input_sample_rate
+    form, rate = convert(fields, _Upload), voices.cloning_stage(head, _versions(exchange)).input_sample_rate
     if len(files) != 1:
         raise InvalidRequest(f"{_FILE}: one uploaded audio file is required, not {len(files)}", param=_FILE)
     sample = await decode(exchange.reply, partial(voices.decode_sample, files[0], form.ref_text, rate, _FILE))
@@ -49,3 +50,10 @@ async def delete(exchange: Exchange, name: str) -> web.StreamResponse:
     if await exchange.head.voices.remove(exchange.tenant.name, name):
         return JsonResponse({"success": True, "message": f'voice "{brief(name)}" is deleted'})
     return JsonResponse({"success": False, "error": f'there is no uploaded voice "{brief(name)}"'}, 404)
+
+
+def _versions(exchange: Exchange) -> list[Version]:
+    """Of the pipeline that `?model=` names, or else of all that the caller may use."""
+    if model := exchange.http.query.get("model"):
+        return [exchange.models.find(model, exchange.tenant).version]
+    return [each.version for each in exchange.models.all(exchange.tenant)]

@@ -25,7 +25,8 @@ _PARSED_IN_PLACE_BYTES = 64 << 10
 
 async def connect(exchange: Exchange) -> web.StreamResponse:
     await exchange.check_call()
-    exchange.job_builder.speech_route()  # A pipeline that cannot read text aloud refuses the handshake.
+    exchange.job_builder = exchange.models.first_with(lambda each: each.speech_route(), exchange.tenant)
+    exchange.job_builder.speech_route()  # A head that cannot read text aloud refuses the handshake.
     channel = WebSocketChannel(exchange.http)
     if not channel.socket.can_prepare(exchange.http):
         raise InvalidRequest("/v1/audio/speech/stream is a WebSocket; connect to it with ws:// or wss://")
@@ -125,10 +126,13 @@ class _Connection:
             self._settings_memory.close()
         self._settings_memory = memory = Reply(self._head).for_tenant(exchange.tenant.name)
         memory.on_drop = self._on_out_of_memory
-        config.model = config.model or self._head.pipeline.name
-        exchange.job_builder.check_model(config.model)
+        config.model = config.model or exchange.default_model(lambda each: each.speech_route())
+        exchange.job_builder = exchange.models.find(config.model, exchange.tenant)
         route = exchange.job_builder.speech_route()
-        params, config.ref_audio = await speech_params(config, route, memory, exchange.tenant.name), None
+        params, config.ref_audio = (
+            await speech_params(config, route, memory, exchange.job_builder.version, exchange.tenant.name),
+            None,
+        )
         playback = config.playback and config.stream_audio
         job = exchange.job(config, Prompt(), fed_by_caller(route), params, stream=True, playback=playback)
         self._settings = config, replace(job, is_of_a_call=True)
@@ -158,7 +162,7 @@ class _Connection:
         self._note_activity()
 
     async def _watch_time(self) -> None:
-        limit_s = self._head.pipeline.max_call_s
+        limit_s = self._exchange.job_builder.pipeline.max_call_s
         while (now := self._loop.time()) < self._opened_at + limit_s:
             if self._utterance and self._utterance.has_all_text and self._utterance.is_speaking:
                 self._active_at = now  # The client is waiting for the head, and not the other way round.

@@ -1,7 +1,9 @@
 """The interface between a launcher and the backend that runs its replicas: local processes or Ray."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
+from omni_pipeline.config.spec import Pipeline, StageSpec
 from omni_wire.launch import Assignment
 
 
@@ -34,6 +36,18 @@ class Child(Protocol):
 
 
 class Backend(Protocol):
+    reserves_gpus: bool
+    """It starts a replica's process only once that has its GPUs."""
+
+    def check(self, pipelines: Sequence[Pipeline]) -> list[str]:
+        """Raises PipelineError if it cannot run these pipelines together. Returns warnings."""
+
+    def has_room(self, pipeline: Pipeline, stage: StageSpec) -> bool:
+        """False if it knows that one more replica would have to wait."""
+
+    def gpus_for(self, pipeline: Pipeline, stage: StageSpec, index: int) -> list[str]:
+        """The GPUs that a replica will use, if those follow from its index."""
+
     def placing(self, assignment: Assignment) -> str:
         """The launch state to show until `spawn` returns."""
 

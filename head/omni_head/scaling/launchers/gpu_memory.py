@@ -18,12 +18,15 @@ _PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "prefill_co
 _CACHE_SIZES = ("kv_cache_memory_bytes", "num_gpu_blocks_override")
 
 
-def check_local_gpus(pipeline: Pipeline) -> list[str]:
+def check_local_gpus(*pipelines: Pipeline) -> list[str]:
     """Raises a PipelineError if the replicas cannot all load. Returns warnings if they may not."""
     at_start, at_most = defaultdict[str, list[StageSpec]](list), defaultdict[str, list[StageSpec]](list)
-    for stage in pipeline.stages:
+    by_size = sorted(((p, s) for p in pipelines for s in p.stages), key=lambda each: each[1].most_replicas)
+    leaders = {pipeline.pool_name(stage): id(stage) for pipeline, stage in by_size}
+    owners = {id(s): p for p in pipelines for s in p.stages if leaders[p.pool_name(s)] == id(s)}
+    for pipeline, stage in ((p, s) for p in pipelines for s in p.stages if id(s) in owners):
         for index in range(stage.most_replicas):
-            for gpu in _gpus_used(pipeline, stage, index):
+            for gpu in gpus_used(pipeline, stage, index):
                 at_most[gpu].append(stage)
                 if index < stage.num_replicas and _fills_its_share(stage):
                     at_start[gpu].append(stage)
@@ -36,7 +39,7 @@ def check_local_gpus(pipeline: Pipeline) -> list[str]:
         if _total(at_start[gpu]) > 1:
             problem = _too_much(gpu, at_start[gpu])
             if is_real:
-                raise pipeline.error(at_start[gpu][-1], ("devices",), problem)
+                raise owners[id(last := at_start[gpu][-1])].error(last, ("devices",), problem)
             warnings.append(f"on a machine with a GPU, {problem}")
         elif is_real and _total(engines) > 1:
             warnings.append(f"a replica may fail to load: {_too_much(gpu, engines)}")
@@ -59,7 +62,7 @@ def check_gpu_fractions(pipeline: Pipeline) -> list[str]:
     ]
 
 
-def _gpus_used(pipeline: Pipeline, stage: StageSpec, index: int) -> list[str]:
+def gpus_used(pipeline: Pipeline, stage: StageSpec, index: int) -> list[str]:
     """The GPUs that a replica will use: the first of those that it sees, one for each of its workers."""
     arguments, own = stage.engine_args, assign_devices(pipeline, stage, index)
     if stage.engine != "vllm":

@@ -1,25 +1,23 @@
 """`omni-replica` processes on this machine."""
 
 import asyncio
-import logging
 import os
 import signal
 import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Self
 
 from omni_head.scaling.launchers.backend import DrainedWhileLoading
-from omni_head.scaling.launchers.devices import assign_devices, default_devices
-from omni_head.scaling.launchers.gpu_memory import check_local_gpus
+from omni_head.scaling.launchers.devices import assign_devices, default_devices, has_gpu
+from omni_head.scaling.launchers.gpu_memory import check_local_gpus, gpus_used
 from omni_pipeline.config.catalog import missing_libraries
-from omni_pipeline.config.spec import Pipeline
+from omni_pipeline.config.spec import Pipeline, StageSpec
 from omni_pipeline.errors import PipelineError
 from omni_wire.launch import MAY_LOAD, Assignment, decode_progress, encode_opening
-
-log = logging.getLogger(__name__)
 
 _EXIT_TIMEOUT_S = 3
 _STDERR = 2
@@ -45,11 +43,19 @@ def describe_ending(status: int) -> str:
 
 
 class ProcessBackend:
-    def __init__(self, pipeline: Pipeline) -> None:
-        for warning in check_local_gpus(pipeline):
-            log.warning("%s", warning)
-        if problem := missing_libraries([stage for stage in pipeline.stages if stage.most_replicas]):
+    reserves_gpus = False
+
+    def check(self, pipelines: Sequence[Pipeline]) -> list[str]:
+        warnings = check_local_gpus(*pipelines)
+        if problem := missing_libraries([s for each in pipelines for s in each.stages if s.most_replicas]):
             raise PipelineError(problem)
+        return warnings
+
+    def has_room(self, pipeline: Pipeline, stage: StageSpec) -> bool:
+        return True
+
+    def gpus_for(self, pipeline: Pipeline, stage: StageSpec, index: int) -> list[str]:
+        return gpus_used(pipeline, stage, index) if stage.device_list or has_gpu() else []
 
     def placing(self, assignment: Assignment) -> str:
         return "starting"

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import os
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
 from typing import Any
@@ -16,7 +16,9 @@ from ray.exceptions import RayError, RayTaskError
 
 from omni_head.scaling.launchers.backend import DrainedWhileLoading
 from omni_head.scaling.launchers.devices import share_of
+from omni_head.scaling.launchers.gpu_memory import check_gpu_fractions
 from omni_head.scaling.launchers.ray_actor import ReplicaActor
+from omni_pipeline.config.spec import Pipeline, StageSpec
 from omni_pipeline.errors import PipelineError
 from omni_wire.launch import Assignment
 
@@ -76,18 +78,32 @@ def _is_worth_logging(record: logging.LogRecord) -> bool:
 
 
 class RayBackend:
+    reserves_gpus = True
+
     def __init__(self) -> None:
         self.ip: str = ray.util.get_node_ip_address()
         self._actor_class: Any = ray.remote(ReplicaActor)
 
+    def check(self, pipelines: Sequence[Pipeline]) -> list[str]:
+        return [warning for pipeline in pipelines for warning in check_gpu_fractions(pipeline)]
+
+    def has_room(self, pipeline: Pipeline, stage: StageSpec) -> bool:
+        needs, free = _needs(stage), ray.available_resources()
+        return bool(free.get("GPU", 0) >= needs["num_gpus"] and free.get("CPU", 0) >= needs["num_cpus"])
+
+    def gpus_for(self, pipeline: Pipeline, stage: StageSpec, index: int) -> list[str]:
+        return []
+
     def placing(self, assignment: Assignment) -> str:
-        needs = _needs(assignment)
+        needs = _needs(assignment.pipeline.stage(assignment.stage))
         return f"waiting for a Ray node with {needs['num_gpus']:g} GPU and {needs['num_cpus']:g} CPU free"
 
     async def spawn(self, assignment: Assignment, index: int) -> "RayReplica":
         credentials = assignment.credentials
         packed = msgspec.msgpack.encode(replace(assignment, credentials=credentials.without_secrets()))
-        options = self._actor_class.options(name=assignment.replica_id, **_needs(assignment))
+        options = self._actor_class.options(
+            name=assignment.replica_id, **_needs(assignment.pipeline.stage(assignment.stage))
+        )
         replica = RayReplica(options.remote(), assignment.stage)
         try:
             replica.gpus = await replica.call("spawn", packed, credentials.secret is not None, self.ip)
@@ -97,8 +113,7 @@ class RayBackend:
         return replica
 
 
-def _needs(assignment: Assignment) -> dict[str, float]:
-    stage = assignment.pipeline.stage(assignment.stage)
+def _needs(stage: StageSpec) -> dict[str, float]:
     return {
         "num_gpus": len(share_of(stage, 0)) if stage.num_gpus is None else stage.num_gpus,
         "num_cpus": 1 if stage.num_cpus is None else stage.num_cpus,

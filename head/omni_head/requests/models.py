@@ -1,0 +1,60 @@
+"""Finds the pipeline that a request's `model` names, among those that its caller may use."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from omni_head.head import Head
+from omni_head.requests.job_builder import JobBuilder
+from omni_head.tenants.tenant import DEFAULT, Tenant
+from omni_pipeline.config.versions import Version
+from omni_pipeline.errors import InvalidRequest, NotFound, unknown
+
+
+class Models:
+    def __init__(self, head: Head) -> None:
+        self.head = head
+        self._builders: dict[str, JobBuilder] = {}
+
+    def builder(self, version: Version) -> JobBuilder:
+        if (builder := self._builders.get(version.name)) is None or builder.version is not version:
+            builder = self._builders[version.name] = JobBuilder(self.head, version)
+        return builder
+
+    def all(self, tenant: Tenant = DEFAULT) -> list[JobBuilder]:
+        return [self.builder(each) for each in self.head.pipelines.current if tenant.may_use(each.name)]
+
+    def find(self, model: str, tenant: Tenant = DEFAULT) -> JobBuilder:
+        """By a pipeline's name or alias, then by an adapter's name, and then by an alias's pattern."""
+        if (version := self.head.pipelines.named(model)) and tenant.may_use(version.name):
+            return self.builder(version)
+        if builder := self.listed(tenant).get(model):
+            return builder
+        for version in self.head.pipelines.matching(model):
+            if tenant.may_use(version.name):
+                return self.builder(version)
+        raise NotFound(unknown("model", model, self.listed(tenant)), param="model")
+
+    def listed(self, tenant: Tenant = DEFAULT) -> dict[str, JobBuilder]:
+        """The pipelines' names, then their aliases that are not patterns, and then their adapters."""
+        builders = self.all(tenant)
+        names = {each.pipeline.name: each for each in builders}
+        for builder in builders:
+            names |= {
+                alias: builder for alias in builder.pipeline.aliases if self.head.pipelines.named(alias)
+            }
+        for builder in builders:
+            names |= {name: builder for name in builder.known_loras() if name not in names}
+        return names
+
+    def first_with(self, ability: Callable[[JobBuilder], object], tenant: Tenant = DEFAULT) -> JobBuilder:
+        """For a request that names no model: the first pipeline for which `ability` does not raise.
+
+        If there is none, it is the first of all, which then says why it cannot serve the request.
+        """
+        if not (builders := self.all(tenant)):
+            raise NotFound("there is no model that this request could use", param="model")
+        for builder in builders:
+            with suppress(InvalidRequest):
+                ability(builder)
+                return builder
+        return builders[0]
