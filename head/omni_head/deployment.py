@@ -12,8 +12,10 @@ from omni_coordinator.access import Coordinators
 from omni_coordinator.server import run_coordinator
 from omni_coordinator.service import ServedPipelines
 from omni_coordinator.stores.memory import MemoryStore
-from omni_head.control.probes import drain_replaced_replicas, probe_new_versions
+from omni_head.control.rollout_tasks import drain_replaced_replicas, probe_new_versions
+from omni_head.control.start_up import apply_own_files, warn_of_unapplied_files
 from omni_head.head import Head
+from omni_head.rollout.values import RolloutOptions
 from omni_head.scaling.launchers.backend import Backend
 from omni_head.scaling.launchers.launcher import Launcher
 from omni_head.scaling.launchers.process import ProcessBackend
@@ -48,6 +50,7 @@ class Settings:
     coordinator_host: str = "127.0.0.1"
     coordinator_port: int = 0
     takes_added_pipelines: bool = False
+    applies_at_start: bool = False
     store: str = field(default=MEMORY, repr=False)  # It may hold a password.
 
 
@@ -143,8 +146,13 @@ async def deploy(pipelines: Sequence[Pipeline], settings: Settings) -> AsyncIter
             stack.push_async_callback(launcher.stop)  # After the head, which would log each as lost.
             stack.callback(scaler.stop)
         await stack.enter_async_context(head.running())
-        for work in (probe_new_versions, drain_replaced_replicas):
-            stack.callback(asyncio.create_task(work(head)).cancel)
+        start_up = (
+            apply_own_files(head, RolloutOptions(is_managed=backend is None))
+            if settings.applies_at_start
+            else warn_of_unapplied_files(head)
+        )
+        for work in (start_up, probe_new_versions(head), drain_replaced_replicas(head)):
+            stack.callback(asyncio.create_task(work).cancel)
         yield Deployment(head, launcher, scaler, backend)
 
 

@@ -34,6 +34,10 @@ class Pipelines:
         return self._catalog.current
 
     @property
+    def started_with(self) -> list[Version]:
+        return [each.started_with for each in self._catalog.served.values() if each.started_with]
+
+    @property
     def changes(self) -> int:
         """Rises whenever a pipeline, its version or its rollout's phase changes."""
         return self._catalog.changes
@@ -61,12 +65,14 @@ class Pipelines:
     def statuses(self) -> list[PipelineStatus]:
         """Also of pipelines that have been removed."""
         known = (each for each in self._catalog.served.values() if each.current or each.record)
-        return [views.pipeline_status(each, self._rollouts.waiting_for.get(each.name, "")) for each in known]
+        return [self.status(each.name) for each in known]
 
     def status(self, name: str) -> PipelineStatus:
         if (served := self._catalog.served.get(name)) is None:
             raise NotFound(unknown("pipeline", name, self._catalog.served))
-        return views.pipeline_status(served, self._rollouts.waiting_for.get(name, ""))
+        if served.trial:
+            return views.pipeline_status(served, self._rollouts.waiting_for.get(name, ""))
+        return views.pipeline_status(served, views.unsettled_replicas(served, self._pools))
 
     # Their pools
 

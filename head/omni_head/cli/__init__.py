@@ -3,6 +3,7 @@
 import click
 
 from omni_head.cli import control
+from omni_head.cli.apply import apply, promote, remove, rollback
 from omni_head.cli.bench import bench
 from omni_head.cli.check import check
 from omni_head.cli.drill import drill
@@ -15,6 +16,7 @@ from omni_runtime.command import SETTINGS
 
 _SECTIONS = {
     "Start a pipeline": [serve, run, check, drill],
+    "Change a running fleet's pipelines": [apply, promote, rollback, remove],
     "Ask a running head": [status, explain, drain, scale, *control.COMMANDS],
     "Measure any speech server": [bench],
 }

@@ -71,6 +71,12 @@ log = logging.getLogger(__name__)
     metavar="URL",
     help="Where responses, calls and voices are kept: memory, sqlite:PATH, redis://HOST or rediss://HOST.",
 )
+@command.option(
+    "--apply",
+    "applies",
+    is_flag=True,
+    help="Roll these pipelines out, if the fleet was last given others. Without it, those stay.",
+)
 @options.lb_policy_option
 @command.stage_overrides_option
 @command.option(
@@ -105,6 +111,7 @@ def serve(
     tenants_file: str | None,
     admin_keys: tuple[str, ...],
     tls: Tls,
+    applies: bool,
     lb_policy: str | None,
     stage_overrides: str | None,
     drain_grace: float,
@@ -124,6 +131,7 @@ def serve(
     check_ice_servers(ice_servers)
     auth = Auth(api_keys, admin_keys, tls, tenants_file)
     calls = CallSettings(turn_model, ice_servers, webrtc_host or host)
+    settings = replace(settings, takes_added_pipelines=True, applies_at_start=applies)
     options.run_loop(_serve(pipelines, settings, host, port, auth, calls, api_server_count, drain_grace))
 
 
@@ -138,10 +146,7 @@ async def _serve(
     drain_grace: float,
 ) -> None:
     signals = command.stop_signals()
-    async with (
-        deploy(pipelines, replace(settings, takes_added_pipelines=True)) as deployment,
-        AsyncExitStack() as stack,
-    ):
+    async with deploy(pipelines, settings) as deployment, AsyncExitStack() as stack:
         head, siblings = deployment.head, Siblings(deployment)
         if count > 1:
             folder = stack.enter_context(TemporaryDirectory(prefix="omnifleet-"))

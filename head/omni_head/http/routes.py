@@ -6,7 +6,7 @@ from functools import partial
 from aiohttp import web
 
 from omni_head.control.orders import ORDERS
-from omni_head.http.admin import control, fleet, metrics, overview, tenants
+from omni_head.http.admin import control, fleet, metrics, overview, pipelines, tenants
 from omni_head.http.openai import (
     audio,
     chat,
@@ -67,6 +67,9 @@ ROUTES: list[tuple[str, str, Handler]] = [
     ("GET", "/admin/requests", overview.requests),
     ("GET", "/admin/stories", overview.stories),
     ("GET", "/admin/tenants", tenants.tenants),
+    ("GET", "/admin/pipelines", pipelines.pipelines),
+    ("POST", "/admin/pipelines/apply", pipelines.apply),
+    ("POST", "/admin/pipelines/{name:.+}/{verb:promote|rollback|remove}", pipelines.command),
     ("POST", "/admin/replicas/{replica_id}/drain", fleet.drain),
     ("POST", "/admin/stages/{stage:.+}/scale", fleet.scale),
     ("GET", "/admin/is_paused", control.is_paused),

@@ -15,6 +15,7 @@ from omni_head.background.jobs import BackgroundJobs
 from omni_head.calls.registry import Calls
 from omni_head.calls.settings import CallSettings
 from omni_head.http import codecs
+from omni_head.http.admin.pipelines import answer_for_the_port
 from omni_head.http.auth import Auth
 from omni_head.http.client_secrets import MAX_SECRET_CHARS
 from omni_head.http.connections import FIRST_REQUEST_S, GuardedServer
@@ -56,6 +57,7 @@ async def _listen(
 ) -> AsyncIterator[int]:
     loop, is_shared = asyncio.get_running_loop(), siblings.count > 1
     share_store(siblings)
+    answer_for_the_port(siblings)
     siblings.handlers["store_health"] = lambda: msgspec.to_builtins(siblings.head.store.health)
     if any(voice_stages(each.pipeline) for each in siblings.head.pipelines.current):
         await codecs.load_for_speech()

@@ -51,10 +51,14 @@ class Siblings:
         return msgspec.convert(list((await self.gather("needs")).values()), list[dict[str, Need]])
 
     async def scale(self, stage: str, count: int | None) -> Any:
-        """Scales a stage. Only the first head has a launcher, so the others forward the call to it."""
-        if self.index == 0:
-            return self._scale(stage, count)
-        return await self.ask_first("scale", stage, count)
+        return await self.ask_first_or_self("scale", stage, count)
+
+    async def ask_first_or_self(self, topic: str, *arguments: Any) -> Any:
+        """For what needs the launcher, which only the first head has."""
+        if self.index != 0:
+            return await self.ask_first(topic, *arguments)
+        value = self._handler(topic)(*arguments)
+        return await value if inspect.isawaitable(value) else value
 
     async def ask_first(self, topic: str, *arguments: Any) -> Any:
         """The first head's answer. Raises its error, or Unavailable."""

@@ -8,7 +8,7 @@ from omni_head.rollout.catalog import Catalog
 from omni_head.rollout.changes import changes_between
 from omni_head.rollout.record import ADDED, RECORD, Record, check_size, encode_record
 from omni_head.rollout.served import ServedPipeline
-from omni_head.rollout.values import Change, RolloutOptions
+from omni_head.rollout.values import FIRST_ROLLOUT, Change, RolloutOptions
 from omni_pipeline.config.sharing import check_names, share_pools
 from omni_pipeline.config.spec import Pipeline
 from omni_pipeline.config.versions import Version
@@ -29,6 +29,7 @@ class Commands:
     ) -> list[Change]:
         """Returns what changes. Applying a rollout's own version again changes only its options."""
         versions = list(map(Version, self._checked(pipelines)))
+        time_us = max(_next(each.record, time_us) for each in self._catalog.served.values())
         changes, records = list[Change](), dict[str, Record]()
         for version in versions:
             served = self._catalog.served.get(version.name) or ServedPipeline(version.name)
@@ -55,7 +56,8 @@ class Commands:
         """Reverts the rollout in progress, or else rolls out the version before the current one."""
         served = self._served(name)
         if (record := served.record) and not record.has_ended:
-            self.revert(record, "an operator has rolled it back")
+            if record.phase != "reverting":
+                self.revert(record, "an operator has rolled it back")
         elif record is None or record.previous is None:
             raise InvalidRequest(f'pipeline "{name}" has no earlier version')
         else:
@@ -106,13 +108,16 @@ class Commands:
         if last and not last.has_ended:
             if not (served.new and served.new.version.id == version.id and last.phase != "reverting"):
                 raise _busy(served)
-            return replace(last, options=options, revision=revision) if last.phase == "trial" else None
+            if last.phase != "trial" and options.canary:
+                raise _busy(served)
+            is_changed = last.phase == "trial" and options != last.options
+            return replace(last, options=options, revision=revision) if is_changed else None
         if current is None and options.canary:
             raise InvalidRequest(
                 f'pipeline "{served.name}" is new, so it has no traffic to share with a canary'
             )
         if current and current.version.id == version.id:
-            first = Record(id=revision, revision=revision, phase="done", old=None, new=version.pipeline)
+            first = Record(id=FIRST_ROLLOUT, revision=0, phase="done", old=None, new=version.pipeline)
             return None if last else first
         return Record(
             id=time_us,

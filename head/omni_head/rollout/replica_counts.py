@@ -36,8 +36,8 @@ def replica_counts(plan: PoolPlan, size: int, has_spare: bool) -> Counts:
             wanted = min(wanted, new.up + 1)
             return Counts(most - wanted, wanted)
         case "replacing":
-            wanted = min(new.up + 1, most - 1)
-            return Counts(most - wanted, wanted)
+            wanted = max(min(new.up + 1, most - 1), 1)
+            return Counts(max(most - wanted, 1), wanted)
         case "reverting":
             kept = min(max(new.up, 1), max(size - old.up - (not has_spare), 1)) if new.is_needed else 0
             return Counts(max(min(size, most - kept), 1), kept)

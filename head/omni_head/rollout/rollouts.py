@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 NO_MORE_REPLICAS_S = 10
 """If nobody starts another new replica for this long, those that are up may do, provided they have room."""
+_NEXT_START_S = 3
+"""How long a replica that is being started may take to register."""
 _ON_TRIAL = ("trial", "swapping")
 _NEXT: dict[Phase, Phase] = {
     "trial": "replacing",
@@ -134,11 +136,14 @@ def _waiting_for(served: ServedPipeline, record: Record, trial: Trial, now: floa
 
 def _is_enough(new: StagePool, served: ServedPipeline, record: Record, trial: Trial, now: float) -> bool:
     old = next((pool for pool in served.outgoing if pool.name == new.name), None)
-    if old is None or len(old.up) <= 1 or len(new.up) >= record.replicas.get(new.name, 0):
+    if old is None or len(new.up) >= record.replicas.get(new.name, 0):
         return True
-    if record.options.is_managed or new.is_loading or trial.idle_s(now) < NO_MORE_REPLICAS_S:
+    if new.is_loading:
         return False
-    return sum(replica.load for replica in (*old.up, *new.up)) < new.slots
+    if len(old.up) <= 1:  # Only the last old replica's place is left.
+        return trial.idle_s(now) >= _NEXT_START_S
+    has_room = sum(replica.load for replica in (*old.up, *new.up)) < new.slots
+    return has_room and not record.options.is_managed and trial.idle_s(now) >= NO_MORE_REPLICAS_S
 
 
 def _problem(served: ServedPipeline, record: Record, waiting_for: str | None, now: float) -> str | None:

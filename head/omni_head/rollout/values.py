@@ -19,6 +19,8 @@ finishing: the new version gets every new request, and the old one finishes thos
 reverting: the old version gets every new request, and the new one finishes those that it has.
 """
 ENDED: tuple[Phase, ...] = ("reverted", "done")
+FIRST_ROLLOUT = 1
+"""The id of one that only marks a running version as applied. Any other takes its place."""
 PROMOTION = "its promotion"
 """What a canary waits for once it serves."""
 
@@ -91,6 +93,7 @@ class RolloutStatus(msgspec.Struct, frozen=True):
     share: float
     """Of new requests, how many this head gives to the new version."""
     waiting_for: str
+    """After the rollout's end, it names the replicas that are still starting or leaving."""
     reason: str
     """Why it goes back, or went back."""
     pools: tuple[PoolProgress, ...]

@@ -1,6 +1,7 @@
 """What a head tells launchers and operators about its pipelines."""
 
 from omni_head.fleet.pool import StagePool
+from omni_head.fleet.pools import Pools
 from omni_head.rollout.catalog import Catalog
 from omni_head.rollout.served import ServedPipeline
 from omni_head.rollout.values import PipelineStatus, PoolPlan, PoolProgress, PoolVersion, RolloutStatus
@@ -25,6 +26,23 @@ def pipeline_status(served: ServedPipeline, waiting_for: str) -> PipelineStatus:
         )
     version = served.current.version.id if served.current else None
     return PipelineStatus(served.name, version, tuple(served.missing_stages), rollout)
+
+
+def unsettled_replicas(served: ServedPipeline, pools: Pools) -> str:
+    """What is left to do after a rollout, in words."""
+    own = served.current.pools.values() if served.current else ()
+    if starting := [pool.name for pool in own if any(not each.error for each in pool.supply.launches)]:
+        return f"replicas of {', '.join(starting)} to start"
+    names = {pool.name for pool in own} | {each.name for each in served.replaced}
+    leaving = [
+        replica
+        for pool in pools
+        if not pool.use.is_in_use and (pool.name in names or pool.name.startswith(f"{served.name}/"))
+        for replica in pool.replicas.values()
+        if replica.status == "draining"
+        or (replica.status == "up" and (pool.id in served.replaced or pool.supply.is_launched))
+    ]
+    return "replicas of the other version to leave" if leaving else ""
 
 
 def pool_plans(catalog: Catalog) -> list[PoolPlan]:
