@@ -83,7 +83,11 @@ class Head:
             on_lost=self._on_lost,
             on_probe_answered=self._membership.probe_answered,
         )
-        self.tenants = Tenants(lambda: self.store, self._scheduler.set_tenants)
+        self.tenants = Tenants(
+            lambda: self.store,
+            lambda: [each.name for each in self.pipelines.current],
+            self._scheduler.set_tenants,
+        )
         self._limiters: dict[Ticket, Limiter | None] = {}
         """Of the tickets that their tenant's limits have admitted."""
         self._callers: dict[Ticket, Caller] = {}

@@ -116,7 +116,7 @@ async def test_it_follows_edits_renames_and_swapped_links_and_outlasts_a_missing
     monkeypatch.setattr(watcher, "POLL_S", 0.01)
     mount("first")
     (path := tmp_path / "t.yaml").symlink_to("..data/t.yaml")
-    tenants = Tenants(MemoryStore, lambda _: None)
+    tenants = Tenants(MemoryStore, list, lambda _: None)
     await (reader := watcher.Watcher(str(path), partial(parse_roster, name="t"), tenants)).load()
     watching = asyncio.create_task(reader.keep_watching())
     assert tenants.owner_of("other").name == "first"

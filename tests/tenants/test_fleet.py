@@ -33,7 +33,7 @@ TENANTS = {
     "speaker": {"requests_per_minute": 1},
     "billed": {},
     "leaver": {},
-    "barred": {"models": ["another"]},
+    "barred": {"models": ["small", "later"]},
 }
 
 
@@ -69,23 +69,31 @@ def head(module_cluster):
     hear, write_text, *rest = EVERY_MEDIUM
     pipeline = module_cluster.pipeline(hear, write_text | {"max_concurrency": 2, "max_queue": 16}, *rest)
     file = write(module_cluster.folder / "tenants.yaml", TENANTS)
-    flags = "--tenants", file, "--api-server-count", 2, "--log-level", "warning"
-    head = asyncio.run(module_cluster.head(pipeline, *flags, up=4, env=ENV))
-    asyncio.run(until(lambda: head.metric("replicas", status="up") == 8))
+    small = module_cluster.pipeline(synthetic(), name="small", aliases=["tiny"])
+    flags = small, "--tenants", file, "--api-server-count", 2, "--log-level", "warning"
+    head = asyncio.run(module_cluster.head(pipeline, *flags, up=5, env=ENV))
+    asyncio.run(until(lambda: head.metric("replicas", status="up") == 10))
     head.file = file
     return head
 
 
-def test_a_key_is_needed_and_a_tenant_sees_only_its_models(head):
-    assert [seen_by(head, name).call("/v1/models")[0] for name in ("nobody", "other", "default")] == [
-        401,
-        200,
-        200,
-    ]
-    assert head.call("/v1/models", headers={})[0] == 401
-    barred = client(head, "barred")
-    with pytest.raises(openai.NotFoundError):
-        barred.completions.create(model="test", prompt="x")
+def test_a_key_is_needed(head):
+    statuses = [seen_by(head, name).call("/v1/models")[0] for name in ("nobody", "other", "default")]
+    assert (statuses, head.call("/v1/models", headers={})[0]) == ([401, 200, 200], 401)
+
+
+async def test_a_tenant_has_only_its_models_and_is_billed_by_the_pipelines_name(head):
+    api = client(head, "barred")
+    assert [each.id for each in api.models.list()] == ["small", "tiny"]
+    api.completions.create(model="tiny", prompt="x", max_tokens=1)
+    assert [each["model"] for each in await until(lambda: bills(head, "barred"))] == ["small"]
+    with pytest.raises(openai.NotFoundError, match="known: small, tiny"):
+        api.completions.create(model="test", prompt="x")
+    with pytest.raises(Exception, match="HTTP 404"):
+        async with calling(head, "key-barred"):
+            pass
+    assert head.call("/admin/tenants")[1]["tenants"]["barred"]["unknown_models"] == ["later"]
+    assert 'tenant "barred": models' in head.process.log
 
 
 async def test_a_flood_that_fills_the_queue_neither_shuts_out_nor_overtakes_another_tenant(head):
@@ -162,7 +170,7 @@ async def test_a_stream_is_billed_once_through_a_failover_and_for_what_was_made_
     assert await stream.whole() == counting(60)
     _, bill = await until(lambda: len(found := bills(head, "leaver")) == 2 and found)
     assert (bill["prompt_tokens"], bill["completion_tokens"], bill["is_estimate"]) == (1, 60, False)
-    await until(lambda: head.metric("replicas", status="up") == 8)
+    await until(lambda: head.metric("replicas", status="up") == 10)
 
 
 async def test_a_call_with_a_client_secret_is_its_tenants_and_its_turns_count(head):

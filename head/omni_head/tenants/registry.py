@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import msgspec
 
@@ -27,14 +27,19 @@ class TenantReading(msgspec.Struct, frozen=True):
 
 
 class Tenants:
-    def __init__(self, store: Callable[[], Store], on_weights: Callable[[Mapping[str, float]], None]) -> None:
+    def __init__(
+        self,
+        store: Callable[[], Store],
+        pipelines: Callable[[], Iterable[str]],
+        on_weights: Callable[[Mapping[str, float]], None],
+    ) -> None:
         self.roster: Roster | None = None
         """None if the head has no tenants file. Nothing is then limited or counted."""
         self.revision = 0
         """Rises with each change to the roster."""
         self.file_error: str | None = None
         """Why the file as it is now has not been applied."""
-        self._store, self._on_weights = store, on_weights
+        self._store, self._pipelines, self._on_weights = store, pipelines, on_weights
         self._limiters: dict[str, Limiter] = {}
         self._refusals: dict[str, Counter[str]] = {}
         self._accounts = Accounts()
@@ -47,6 +52,9 @@ class Tenants:
             else:
                 del self._limiters[name]
         self._on_weights({name: each.weight for name, each in roster.tenants.items()} or {DEFAULT.name: 1})
+
+    def unknown_models(self, name: str) -> list[str]:
+        return tenant.unknown_models(self._pipelines()) if (tenant := self.named(name)) else []
 
     def owner_of(self, key: str) -> Tenant | None:
         name = self.roster.owners.get(digest_of(key)) if self.roster else None

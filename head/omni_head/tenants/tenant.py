@@ -1,5 +1,7 @@
 """One tenant, as the tenants file describes it."""
 
+from collections.abc import Iterable
+
 import msgspec
 
 from omni_head.scheduling.job import DEFAULT_TENANT
@@ -18,6 +20,10 @@ class Tenant(msgspec.Struct, frozen=True, gc=False):
 
     def may_use(self, pipeline: str) -> bool:
         return self.models is None or pipeline in self.models
+
+    def unknown_models(self, pipelines: Iterable[str]) -> list[str]:
+        """They are no mistake in the file, since such a pipeline may be applied later."""
+        return sorted((self.models or frozenset()).difference(pipelines))
 
     def own(self, session_id: str) -> str:
         """A session's id, made distinct from the same id of another tenant."""

@@ -50,3 +50,5 @@ class Watcher:
         self._tenants.apply(roster := await asyncio.to_thread(self._parse, content))
         self._tenants.file_error = None
         log.info("read %d tenants from %s", len(roster.tenants), self._path)
+        for name in filter(self._tenants.unknown_models, roster.tenants):
+            log.warning('tenant "%s": models: not every name is that of a pipeline; see /admin/tenants', name)

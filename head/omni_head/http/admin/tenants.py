@@ -13,8 +13,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from omni_head.http.exchange import Exchange
 from omni_head.http.json_response import JsonResponse
 from omni_head.telemetry.usage import Usage
-from omni_head.tenants.registry import TenantReading
-from omni_head.tenants.tenant import Tenant
+from omni_head.tenants.registry import TenantReading, Tenants
 from omni_pipeline.errors import NotFound
 
 _Readings = dict[int, dict[str, TenantReading]]
@@ -30,20 +29,15 @@ _MEANINGS = {
 
 
 async def tenants(exchange: Exchange) -> web.StreamResponse:
-    if (roster := exchange.head.tenants.roster) is None:
+    if (known := exchange.head.tenants).roster is None:
         raise NotFound("this head has no tenants; start it with --tenants FILE")
     readings = await _gather(exchange)
     names = dict.fromkeys(name for each in readings.values() for name in each)
     return JsonResponse(
         {
-            "file_error": exchange.head.tenants.file_error,
+            "file_error": known.file_error,
             "heads_missing": exchange.siblings.count - len(readings),
-            "tenants": {
-                name: _describe(
-                    roster.tenants.get(name), [each[name] for each in readings.values() if name in each]
-                )
-                for name in names
-            },
+            "tenants": {name: _describe(known, name, readings) for name in names},
         }
     )
 
@@ -59,14 +53,21 @@ async def _gather(exchange: Exchange) -> _Readings:
     return msgspec.convert(await exchange.siblings.gather("tenants.readings"), _Readings)
 
 
-def _describe(tenant: Tenant | None, readings: list[TenantReading]) -> Mapping[str, Any]:
+def _describe(known: Tenants, name: str, of_heads: _Readings) -> Mapping[str, Any]:
+    readings = [each[name] for each in of_heads.values() if name in each]
     usage, refusals = dict[str, Usage](), Counter[str]()
     for reading in readings:
         refusals.update(reading.refusals)
         for model, used in reading.usage.items():
             usage[model] = usage.get(model, Usage()) + used
     store_error = next((each.store_error for each in readings if each.store_error), None)
-    return {"settings": tenant, "usage": usage, "refusals": dict(refusals), "store_error": store_error}
+    return {
+        "settings": known.named(name),
+        "unknown_models": known.unknown_models(name),
+        "usage": usage,
+        "refusals": dict(refusals),
+        "store_error": store_error,
+    }
 
 
 @dataclass
