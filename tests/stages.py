@@ -294,3 +294,19 @@ class SpeaksInTurn(Stage):
             with self.lock:
                 time.sleep(self.step_s)
             yield Chunk(f"{word} ", audio=Audio.from_samples([0.25] * 2400, 24_000))
+
+
+class AnswersInJson(Stage):
+    def run(self, request):
+        import numpy as np
+
+        yield Progress(1, 2)
+        match request.text:
+            case "unfit":
+                yield {(1, 2): 3}
+            case "mixed":
+                yield from ({"first": 1}, "text")
+            case size if size.isdecimal():
+                yield [np.zeros(int(size), np.int8)]
+            case text:
+                yield {"text": text, "scores": np.array([0.5, 0.25]), "best": np.int64(0)}

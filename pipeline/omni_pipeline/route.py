@@ -77,6 +77,36 @@ def voice_stages(pipeline: Pipeline) -> list[StageSpec]:
     return list(filter(None, (_text_reader(stages, each) for each in _speech_makers(pipeline))))
 
 
+def other_speech_routes(pipeline: Pipeline, route: Route) -> list[Route]:
+    """The routes that differ from this one only in the stages that speak, with the pipeline's last first."""
+    if (speaker := voice_stage(route)) is None:
+        return []
+    stages, steps = {each.name: each for each in pipeline.stages}, {step.stage.name: step for step in route}
+    outputs: dict[str, Modality] = {
+        name: step.output for name, step in steps.items() if step.output and step.output != "audio"
+    }
+    reads_the_prompt = not any(source in steps for source in steps[speaker.name].inputs)
+    routes = []
+    for maker in reversed(_speech_makers(pipeline)):
+        reader, starts = _text_reader(stages, maker), set(steps)
+        if reader is None or reader == speaker or ("text" in reader.produces and reader.name not in steps):
+            continue
+        if reads_the_prompt and not starts.intersection(reader.inputs):
+            starts.add(reader.name)
+        reached = _reach_from(pipeline, starts)
+        if maker.name in reached and reader.name in reached and maker.name not in outputs:
+            found = _prune(reached, outputs | {maker.name: "audio"})
+            routes.append(
+                tuple(_with_source(step, steps.get(step.stage.name, steps[speaker.name])) for step in found)
+            )
+    return routes
+
+
+def _with_source(step: Step, replaced: Step) -> Step:
+    """A first step reads what the one in its place read: the prompt, or the pieces that a caller streams."""
+    return step if step.inputs else Step(step.stage, replaced.inputs, step.output)
+
+
 def _speech_makers(pipeline: Pipeline) -> list[StageSpec]:
     return [s for s in pipeline.stages if s.final_output_type == "audio" or s.converts("text", "audio")]
 
@@ -100,11 +130,7 @@ def speech_route(pipeline: Pipeline) -> Route:
             'and not read it aloud; use /v1/chat/completions with "modalities": ["text", "audio"]',
             param="model",
         )
-    reached = {first.name: first}
-    for stage in _reach(pipeline, "text").values():
-        if any(source in reached for source in stage.inputs):
-            reached[stage.name] = stage
-    return _prune(reached, {makers[-1].name: "audio"})
+    return _prune(_reach_from(pipeline, {first.name}), {makers[-1].name: "audio"})
 
 
 def transcription_route(pipeline: Pipeline) -> Route:
@@ -118,15 +144,20 @@ def _converters(pipeline: Pipeline, source: Modality, target: Modality) -> list[
 
 
 def _reach(pipeline: Pipeline, given: Modality) -> dict[str, StageSpec]:
-    order = graphlib.TopologicalSorter({stage.name: stage.inputs for stage in pipeline.stages})
-    reached: dict[str, StageSpec] = {}
-    for stage in map(pipeline.stage, order.static_order()):
-        if given in stage.accepts or any(source in reached for source in stage.inputs):
-            reached[stage.name] = stage
+    reached = _reach_from(pipeline, {stage.name for stage in pipeline.stages if given in stage.accepts})
     if not reached:
         raise InvalidRequest(
             f'pipeline "{pipeline.name}" has no stage that accepts {given}', param="messages"
         )
+    return reached
+
+
+def _reach_from(pipeline: Pipeline, starts: Collection[str]) -> dict[str, StageSpec]:
+    order = graphlib.TopologicalSorter({stage.name: stage.inputs for stage in pipeline.stages})
+    reached: dict[str, StageSpec] = {}
+    for stage in map(pipeline.stage, order.static_order()):
+        if stage.name in starts or any(source in reached for source in stage.inputs):
+            reached[stage.name] = stage
     return reached
 
 

@@ -41,6 +41,9 @@ SpeechTask = Literal["CustomVoice", "VoiceDesign", "Base"]
 _StopString = Annotated[str, Meta(min_length=1, max_length=256)]
 Stop = _StopString | Annotated[tuple[_StopString, ...], Meta(max_length=16)]
 
+VOICE_PARAMS = ("voice", "voice_sample", "instructions", "task_type", "speed", "language")
+"""The parameters that say how to speak."""
+
 HINTS = ("reasoning_effort", "verbosity", "service_tier", "instructions", "partial_images")
 """Parameters that do not change what an answer means. A request goes on if no stage honours them."""
 

@@ -60,12 +60,27 @@ async def test_a_model_folder_with_no_pipeline_file_serves_the_openai_image_rout
     )
     assert opened(images.edit(image=[upload], size="16x24", **asked).data[0]).size == (16, 24)
 
+    mask = opened(one).convert("RGBA")
+    mask.paste((0, 0, 0, 0), (0, 0, 24, 32))
+    mask.save(file := io.BytesIO(), "png")
+    longer = asked | {"extra_body": {"num_inference_steps": 30}}
+    events = list(images.edit(image=upload, mask=file.getvalue(), stream=True, partial_images=2, **longer))
+    previews = [event for event in events if event.type == "image_edit.partial_image"]
+    assert [event.partial_image_index for event in previews] in ([0], [0, 1])
+    left, right = (0, 0, 24, 32), (24, 0, 48, 32)
+    (completed,) = (event for event in events if event.type == "image_edit.completed")
+    for event in (*previews, completed):
+        assert error(opened(event).crop(right), opened(one).crop(right)) == 0
+        assert error(opened(event).crop(left), opened(one).crop(left)) > 0
+    whole = images.with_raw_response.generate(partial_images=2, **asked | {"extra_body": ASKED})
+    assert whole.headers["x-ignored-hints"] == "partial_images"
+
     for wrong, words in [
         ({"size": "0x0"}, "multiples of 8, from 8 to 2048"),
         ({"size": "30x32", "stream": True}, "such as 32x32"),
         ({"image": ("cat.png", b"not one")}, "not a PNG"),
         ({"prompt": "x" * 1201}, "reads only the first 1,200"),
-        ({"mask": upload}, '"mask" is not supported'),
+        ({"mask": ("mask.png", b"not one")}, "mask: not a PNG"),
     ]:
         with pytest.raises(openai.BadRequestError, match=words):
             images.edit(**{"image": upload} | asked | wrong)

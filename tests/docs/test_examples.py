@@ -31,6 +31,7 @@ OMNI, ASYNC_OMNI = block("python-api", "with Omni"), block("python-api", "with A
 STAGE, STAGE_FILE, STAGE_ALONE = (
     block("writing-a-stage", each) for each in ("class Sen", "name: sen", "Lovely!")
 )
+COUNTS, COUNTS_FILE = (block("writing-a-stage", each) for each in ("class Counts", "name: counts"))
 SPEAKER = block("speech", "class Speaker")
 POLICY = block("pipeline-file", "class Pack")
 ENCODE, RDMA = block("payloads", "class Encode"), block("payloads", "class Rdma")
@@ -64,6 +65,7 @@ FRAGMENTS = {
     block("limits", "media_hosts"): "name: a\nstages: [{name: a, engine: synthetic}]\n",
     block("adding-a-model", "name: thinker"): "name: a\n",
     block("vllm", "name: qwen"): "",
+    block("voices", "voice_aliases"): "",
     block("vllm", "name: split"): "",
     block("qwen3-tts", "name: assistant"): "",
     block("qwen3-omni", "name: captioner"): "",
@@ -231,6 +233,13 @@ async def test_a_stage_of_ones_own_alone_and_in_a_pipeline(cluster):
     assert "POSITIVE" in await python(cluster, STAGE.text + STAGE_ALONE.text)
     run = await cluster.finish("omni-head", "run", "sentiment.yaml", "--prompt", "A dreadful film.")
     assert "NEGATIVE" in run.log
+
+
+async def test_a_stage_that_returns_json(cluster):
+    (cluster.folder / "counts.py").write_text(COUNTS.text)
+    (cluster.folder / "counts.yaml").write_text(COUNTS_FILE.text)
+    run = await cluster.finish("omni-head", "run", "counts.yaml", "--prompt", "A dreadful film")
+    assert '{"words":3,"longest":"dreadful"}' in run.log
 
 
 async def test_a_speech_stage_of_ones_own(cluster):

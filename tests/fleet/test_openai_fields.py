@@ -103,6 +103,7 @@ BESIDE = {
     "audio": {"modalities": ["text", "audio"]},
     "images": {"image": openai.omit},
     "output_compression": {"output_format": "jpeg"},
+    "partial_images": {"stream": True},
     "stream_options": {"stream": True},
     "top_logprobs": {"logprobs": True},
 }

@@ -218,7 +218,6 @@ def test_what_an_engine_cannot_do_is_a_400(client):
     chat = client.chat.completions.create
     for param, call in [
         ("voice", lambda: client.audio.speech.create(model="voice", input="x", voice="nobody")),
-        ("instructions", lambda: speak(client, "x", instructions="whisper it")),
         ("language", lambda: hear(client, sound, language="klingon")),
         ("temperature", lambda: hear(client, sound, temperature=2.5)),
         ("file", lambda: hear(client, b"not audio")),

@@ -3,7 +3,7 @@
 import pytest
 
 from omni_head.scheduling.output_log import OutputLog
-from omni_pipeline import Chunk, Progress
+from omni_pipeline import Chunk, Image, Progress
 from omni_pipeline.errors import StageFailed
 from omni_wire import messages as wire
 from tests.head.script import Script
@@ -74,3 +74,10 @@ def test_output_past_its_limit_is_an_error_and_not_a_short_answer():
     script = Script("a", max_output_mib=0.5)
     script.emit(request := script.ask(), weight=1 << 20)
     assert "max_output_mib" in str(request.error)
+
+
+def test_only_the_latest_preview_is_kept_and_a_later_attempt_repeats_none():
+    log, first, second = OutputLog("paint"), Image(b"12345"), Image(b"1234567")
+    assert (log.keep_preview(first, 2), log.keep_preview(second, 4)) == (5, 2)
+    assert (log.take_progress(), log.take_preview(), log.take_preview()) == (True, second, None)
+    assert (log.keep_preview(first, 2), log.take_progress(), log.take_preview()) == (0, False, None)

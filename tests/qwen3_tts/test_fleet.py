@@ -50,7 +50,7 @@ async def test_it_clones_a_voice_and_outlives_a_kill_of_each_stage(cluster, reco
         assert error(samples(await socket.finish()), expected(recorded, "cloned", "sound")) < SIXTEEN_BITS
     with pytest.raises(openai.BadRequestError, match="name an uploaded voice"):
         speak()
-    with pytest.raises(openai.BadRequestError, match=r"did you mean .*mine.*the CustomVoice models do"):
+    with pytest.raises(openai.BadRequestError, match=r"did you mean .*mine.*has no voices of its own"):
         speak(voice="mien")
     await head.idle()
 
@@ -99,7 +99,7 @@ async def test_it_is_the_voice_of_a_chat_model_and_of_a_call(cluster, recorded):
         assert error(samples(said.content), expected(recorded, case, "sound")) < SIXTEEN_BITS
 
     for status, body in (await upload(head, "mine"), await speak(head, ref_audio=inline(recording()))):
-        assert status == 400 and "the Base models can" in body["error"]["message"]
+        assert status == 400 and "can imitate a recorded voice" in body["error"]["message"]
 
     def chat(voice):
         asked = {"messages": [{"role": "user", "content": "Count."}], "modalities": ["text", "audio"]}

@@ -139,13 +139,11 @@ def test_a_token_limit_and_logprobs(client):
 def test_fields_that_clients_send_unasked_change_nothing(client):
     unasked = {
         "include": ["reasoning.encrypted_content"],
-        "reasoning": {"effort": "none", "summary": "auto"},
-        "text": {"verbosity": "low"},
+        "reasoning": {"summary": "auto"},
         "tools": [],
         "tool_choice": "auto",
         "parallel_tool_calls": True,
         "truncation": "disabled",
-        "service_tier": "auto",
         "prompt_cache_key": "a",
         "prompt_cache_retention": "24h",
         "max_tool_calls": 3,
@@ -153,6 +151,11 @@ def test_fields_that_clients_send_unasked_change_nothing(client):
         **dict.fromkeys(("conversation", "instructions", "previous_response_id", "prompt", "store")),
     }
     assert seen(client, **unasked) == seen(client)
+
+
+def test_hints_reach_a_stage_that_uses_them(client):
+    for hint in ({"reasoning": {"effort": "high"}}, {"text": {"verbosity": "low"}}, {"service_tier": "flex"}):
+        assert seen(client, **hint) != seen(client)
 
 
 def test_every_field_of_openais_is_known():
@@ -176,7 +179,7 @@ def test_every_hosted_tool_is_refused_by_name(client):
     [
         ({"conversation": "conv_1"}, "conversation"),
         ({"truncation": "auto"}, "truncation"),
-        ({"reasoning": {"effort": "high"}}, "reasoning.effort"),
+        ({"reasoning": {"summary": "detailed"}}, "reasoning.summary"),
         ({"background": True, "store": False}, "store"),
         ({"extra_body": {"max_tokens": 3}}, "max_tokens"),
         ({"extra_body": {"top_k": 3}}, "top_k"),

@@ -88,3 +88,22 @@ class Watches(Stage):
 
 def digest(file):
     return hashlib.sha256(file).hexdigest()[:8]
+
+
+class Reads(Stage):
+    """Speaks as the talker and the vocoder do together, with voices of its own and no styles."""
+
+    honours = ("voice", "speed")
+    voices = ("anna", "ben")
+
+    def run(self, request):
+        if request.params.voice not in (None, *self.voices, *DEFAULT_VOICE_NAMES):
+            raise InvalidRequest("unknown voice", param="voice")
+        codes = list(map(ord, f"{json.dumps({'reads': request.params.given()})}\n{request.text}"))
+        return Chunk(
+            request.text, audio=Audio.from_samples(np.repeat(codes, SAMPLES_PER_CHAR) / 32768, 24_000)
+        )
+
+
+def reader(**keys):
+    return {"name": "reader", "engine": f"{__file__}:Reads", "final_output_type": "audio", **keys}

@@ -171,7 +171,7 @@ async def test_piper_speaks_each_sentence_as_it_comes(cluster):
     head = await cluster.head(cluster.pipeline(stage), up=1)
     assert (await call(head, "GET", "/v1/audio/voices"))[1]["voices"] == [stage["model"]]
     assert "no stage that can imitate" in (await upload(head, "mine"))[1]["error"]["message"]
-    assert (await speak(head, instructions="Softly."))[1]["error"]["param"] == "instructions"
+    assert await speak(head, instructions="Softly.") == await speak(head)
 
     usual = {"voice": stage["model"], "task_type": "CustomVoice", "language": "Auto"}
     async with speech_socket(head, STREAMED | usual) as client:

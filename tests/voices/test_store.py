@@ -16,6 +16,8 @@ from omni_wire.messages import Welcome
 
 ROOMY = Bounds(100, 1 << 30)
 
+STAGE, VERSION = StageSpec(name="a", engine="a"), SimpleNamespace(pools={"a": "a"})
+
 
 @pytest.fixture
 def store():
@@ -65,7 +67,7 @@ async def test_each_tenant_has_its_own_voices_and_its_own_room(store, monkeypatc
 async def test_a_name_that_cannot_be_an_uploads_never_reaches_the_store(name, honours):
     welcome = Welcome(1, "continue", True, (honours,), None, voices=("ryan",))
     head = SimpleNamespace(welcome=lambda stage: welcome, voices=None)
-    assert await voice_requests.uploaded_sample(head, "t", StageSpec(name="a", engine="a"), name) is None
+    assert await voice_requests.uploaded_sample(head, VERSION, "t", STAGE, name) is None
 
 
 async def test_a_stage_with_no_voices_of_its_own_gets_no_unknown_name():
@@ -73,4 +75,4 @@ async def test_a_stage_with_no_voices_of_its_own_gets_no_unknown_name():
     head = SimpleNamespace(welcome=lambda stage: welcome, voices=UploadedVoices(MemoryStore()))
     await head.voices.add("t", *voice("narrator"))
     with pytest.raises(InvalidRequest, match='did you mean "narrator"'):
-        await voice_requests.uploaded_sample(head, "t", StageSpec(name="a", engine="a"), "narator")
+        await voice_requests.uploaded_sample(head, VERSION, "t", STAGE, "narator")

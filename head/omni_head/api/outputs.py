@@ -70,6 +70,14 @@ class OmniOutput:
     def images(self) -> list[PIL.Image.Image]:
         return [image.to_pil() for image in self.image_files]
 
+    @cached_property
+    def json(self) -> Any:
+        """`text`, parsed, if it is a JSON object or array. Otherwise None."""
+        try:
+            return msgspec.json.decode(self.text, type=dict[str, Any] | list[Any])
+        except (ValueError, RecursionError):
+            return None
+
     @property
     def latents(self) -> np.ndarray | None:
         """The array from a stage whose `final_output_type` is `latent`, or else None."""

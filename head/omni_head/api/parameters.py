@@ -7,11 +7,11 @@ import msgspec
 
 from omni_head.requests.job_builder import StageParams, params_for, refuse_if_fixed, with_speech_params
 from omni_head.requests.voices import check_recording
-from omni_pipeline import InvalidRequest, PipelineError, SamplingParams, VoiceSample
+from omni_pipeline import Image, InvalidRequest, PipelineError, SamplingParams, VoiceSample
 from omni_pipeline.config.fields import check_fields, field_types
 from omni_pipeline.config.spec import Pipeline
 from omni_pipeline.route import Route, voice_stage
-from omni_pipeline.sampling import NO_PARAMS, check_free_form
+from omni_pipeline.sampling import NO_PARAMS, VOICE_PARAMS, check_free_form
 
 OneStage = SamplingParams | Mapping[str, Any] | None
 ParamsList = SamplingParams | Sequence[OneStage] | Mapping[Any, OneStage] | None
@@ -20,7 +20,6 @@ Checked = SamplingParams | StageParams
 
 _TYPES = field_types(SamplingParams)
 _PARAM = "sampling_params_list"
-_OF_THE_VOICE = ("voice", "voice_sample", "instructions", "task_type", "speed", "language")
 
 
 def check_params_list(pipeline: Pipeline, given: ParamsList) -> Checked:
@@ -63,19 +62,21 @@ def check_params(given: OneStage) -> SamplingParams:
             problem = 'voice_sample: expected a VoiceSample; or give the prompt a "ref_audio"'
             raise InvalidRequest(problem, param="voice_sample")
         check_recording(sample.audio, "voice_sample")
+    if not isinstance(mask := fields.pop("mask", None), Image | None):
+        raise InvalidRequest("mask: expected an omni_pipeline.Image, such as Image(file_bytes)", param="mask")
     try:  # Through JSON, so that a mapping reads the same whether it came from a file or from Python.
         fields = msgspec.json.decode(msgspec.json.encode(fields, enc_hook=_plain_number))
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidRequest(f"{_PARAM}: {error}", param=_PARAM) from None
     checked = check_fields(fields, _TYPES, lambda key, problem: InvalidRequest(problem, param=str(key[0])))
-    return check_free_form(SamplingParams(**checked, voice_sample=sample))
+    return check_free_form(SamplingParams(**checked, voice_sample=sample, mask=mask))
 
 
 def params_on(route: Route, checked: Checked) -> StageParams:
     if isinstance(checked, SamplingParams):
         writes = any(step.stage.converts("text", "text") for step in route)
         speaker, given = voice_stage(route), checked.given()
-        of_voice = {name: given[name] for name in _OF_THE_VOICE if name in given}
+        of_voice = {name: given[name] for name in VOICE_PARAMS if name in given}
         if not (writes and speaker and of_voice) or speaker.fixed_sampling_params:
             return params_for(route, "text" if writes else route[-1].output or "text", checked)
         written = params_for(route, "text", msgspec.structs.replace(checked, voice_sample=None))

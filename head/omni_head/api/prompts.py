@@ -16,6 +16,7 @@ from omni_head.requests.attachments import Attachments
 from omni_head.requests.conversation import Messages, read_conversation
 from omni_head.requests.job_builder import JobBuilder, StageParams, fed_by_caller, with_speech_params
 from omni_head.requests.validation import Strict, convert
+from omni_head.requests.voices import recording_stage
 from omni_head.scheduling.job import Job
 from omni_pipeline import Attachment, Chunk, InvalidRequest, Message, Prompt, SamplingParams, Video
 from omni_pipeline.config.spec import Modality, Seconds
@@ -105,7 +106,9 @@ def plan(job_builder: JobBuilder, given: PromptLike, request_id: str, options: O
     for name, own in params_on(route, own_params).items():
         params[name] = own.over(params.get(name, NO_PARAMS))
     if fields.ref_audio is not None or fields.ref_text:
-        params = with_speech_params(route, params, _recorded_voice(fields, route, options.folder))
+        params = with_speech_params(
+            route, params, _recorded_voice(job_builder, fields, route, options.folder)
+        )
 
     routing = convert(
         {name: getattr(options, name, None) for name in _Routing.__struct_fields__}
@@ -192,7 +195,9 @@ def _read_fields(given: object) -> _PromptFields:
     return convert(dict(given), _PromptFields)
 
 
-def _recorded_voice(fields: _PromptFields, route: Route, folder: Path) -> SamplingParams:
+def _recorded_voice(
+    job_builder: JobBuilder, fields: _PromptFields, route: Route, folder: Path
+) -> SamplingParams:
     from omni_head.api import media
 
     if fields.ref_audio is None:
@@ -200,7 +205,8 @@ def _recorded_voice(fields: _PromptFields, route: Route, folder: Path) -> Sampli
     if (stage := voice_stage(route)) is None:
         raise InvalidRequest("ref_audio: this request asks for no speech", param="ref_audio")
     _check_text(fields.ref_text)
-    sample = media.read_voice(fields.ref_audio, fields.ref_text, stage.input_sample_rate, folder)
+    rate = recording_stage(job_builder.head, job_builder.version, stage).input_sample_rate
+    sample = media.read_voice(fields.ref_audio, fields.ref_text, rate, folder)
     return SamplingParams(voice_sample=sample)
 
 

@@ -146,7 +146,8 @@ def _describe(output: OmniOutput) -> Json:
         "usage": usage
         and {"prompt_tokens": usage.prompt_tokens, "completion_tokens": usage.completion_tokens},
     }
-    return {"text": output.text, "finish_reason": output.finish_reason} | {
+    parsed = {} if output.json is None else {"json": output.json}
+    return {"text": output.text, **parsed, "finish_reason": output.finish_reason} | {
         k: v for k, v in optional.items() if v
     }
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Protocol, TypeVar
 
 from aiohttp import web
+from msgspec.structs import replace
 
 from omni_head.background.jobs import BackgroundJobs
 from omni_head.calls.registry import Calls
@@ -16,6 +17,7 @@ from omni_head.http.request_body import SMALL_BYTES, receive
 from omni_head.http.siblings import Siblings
 from omni_head.http.streaming import EVENTS, LAST_WRITE_S, Stream
 from omni_head.http.writer import Writer
+from omni_head.requests import hints
 from omni_head.requests.attachments import Attachments, is_inline
 from omni_head.requests.conversation import ChatMessage, read_conversation, urls_in
 from omni_head.requests.decoders import decode
@@ -25,7 +27,7 @@ from omni_head.requests.models import Models
 from omni_head.requests.reply import Reply
 from omni_head.scheduling.job import Job, time_limit_s
 from omni_head.tenants.tenant import DEFAULT, Tenant
-from omni_pipeline import InvalidRequest, Prompt
+from omni_pipeline import InvalidRequest, Prompt, SamplingParams
 from omni_pipeline.route import Route
 from omni_pipeline.sampling import MAX_DEPTH
 
@@ -44,6 +46,8 @@ class Body(Protocol):
 
 class Exchange:
     __slots__ = (
+        "_hinted_job",
+        "_hints",
         "_is_large",
         "_writer",
         "auth",
@@ -83,6 +87,8 @@ class Exchange:
         self.stream: Stream | None = None
         self._writer: Writer | None = None
         self._is_large = False
+        self._hints: list[str] = []
+        self._hinted_job: Job | None = None
 
     def set_tenant(self, tenant: Tenant) -> None:
         self.tenant = tenant
@@ -94,8 +100,13 @@ class Exchange:
         self.set_tenant(tenant)
         return session
 
-    def add_limit_headers(self, response: web.StreamResponse) -> None:
-        response.headers.update(self.head.tenants.headers(self.tenant.name))
+    def add_headers(self, response: web.StreamResponse) -> None:
+        """Adds the tenant's limits, and the hints that no stage uses."""
+        if self.tenant is not DEFAULT:
+            response.headers.update(self.head.tenants.headers(self.tenant.name))
+        job = self._hinted_job
+        if job and (ignored := hints.ignored(self._hints, job, self.job_builder.welcome)):
+            response.headers["x-ignored-hints"] = ", ".join(ignored)
 
     def close(self) -> None:
         if self.stream:
@@ -132,13 +143,13 @@ class Exchange:
             check_json(data)
         return parse(data)
 
-    async def read_form(self, upload: str) -> tuple[dict[str, Any], list[bytes]]:
+    async def read_form(self, upload: str, attached: str | None = None) -> tuple[dict[str, Any], list[bytes]]:
         """Returns the fields, and the files that were sent under the name `upload`."""
         if self.http.content_type != "multipart/form-data":
             raise InvalidRequest(f'expected multipart/form-data, with a file in "{upload}"', param=upload)
         body = await receive(self.http, self.reply)
         self._is_large = len(body) > SMALL_BYTES
-        return await self.compute(parse_form, body, self.http.headers["Content-Type"], upload)
+        return await self.compute(parse_form, body, self.http.headers["Content-Type"], upload, attached)
 
     def count_input(self, size: int) -> None:
         """Tells of input that came from elsewhere than the body, so that `compute` allows for its size."""
@@ -177,6 +188,10 @@ class Exchange:
         self.job_builder = builder = self.models.find(body.model, self.tenant)
         self.reply.timeout_s = time_limit_s(builder.pipeline, body.timeout_s)
 
+    def note_hints(self, asked: SamplingParams) -> None:
+        """Call it before `job`, with all that the caller asked. The response names the unused hints."""
+        self._hints = hints.hints_in(asked)
+
     def job(
         self,
         body: Body,
@@ -203,6 +218,8 @@ class Exchange:
             playback=playback,
             tenant=self.tenant.name,
         )
+        if self._hints:
+            self._hinted_job = replace(job, prompt=Prompt())  # The prompt may be freed before the response.
         return self.job_builder.for_model(job, body.model)
 
     # The response
@@ -215,8 +232,7 @@ class Exchange:
         if self.stream is None:
             self.stream = Stream(self.http, self.reply, self.request_id, content_type)
             self._writer = self.stream.writer
-            if self.tenant is not DEFAULT:
-                self.stream.before_headers = self.add_limit_headers
+            self.stream.before_headers = self.add_headers
         return self.stream
 
     async def send_large(self, whole: web.StreamResponse, body: bytes) -> web.StreamResponse:
@@ -228,7 +244,7 @@ class Exchange:
             self.reply.hold_response(len(body))
         response = web.StreamResponse(status=whole.status, headers=whole.headers)
         response.content_length, response.headers["x-request-id"] = len(body), self.request_id
-        self.add_limit_headers(response)
+        self.add_headers(response)
         if self.head.is_draining:
             response.force_close()
         self._writer = Writer(self.http, response)

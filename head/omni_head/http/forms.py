@@ -13,10 +13,13 @@ MAX_PARTS = 64
 MAX_FIELD_BYTES = 256 << 10
 
 
-def parse_form(body: bytes, content_type: str, upload: str) -> tuple[dict[str, Any], list[bytes]]:
+def parse_form(
+    body: bytes, content_type: str, upload: str, attached: str | None = None
+) -> tuple[dict[str, Any], list[bytes]]:
     """Returns the fields, and the files that were sent under the name `upload`.
 
-    The fields `name[]` and `name[key]` both make a list under `name`.
+    The fields `name[]` and `name[key]` both make a list under `name`. The field `attached` is one more
+    file, and keeps its bytes.
     """
     fields: dict[str, Any] = {}
     files = []
@@ -29,8 +32,9 @@ def parse_form(body: bytes, content_type: str, upload: str) -> tuple[dict[str, A
         if name == upload:
             files.append(content)
             continue
-        # A file under another name is always refused, so its content is not needed.
-        value = "a file" if part.filename else _text(content, name)
+        value: str | bytes = content
+        if name != attached:  # A file under another name is always refused, so its content is not needed.
+            value = "a file" if part.filename else _text(content, name)
         if bracket and isinstance(fields.setdefault(name, []), list):
             fields[name].append(value)
         elif fields.setdefault(name, value) != value:

@@ -141,8 +141,7 @@ class _Responder:
                 self._head.recorder.counters.count_http_error(response.status)
             if not response.prepared:
                 response.headers["x-request-id"] = exchange.request_id
-                if exchange.tenant is not DEFAULT:
-                    exchange.add_limit_headers(response)
+                exchange.add_headers(response)
                 if self._head.is_draining:
                     response.force_close()  # So that the client's next request finds another head.
             return response

@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from omni_head.head import Head
+from omni_head.requests.speakers import with_speaker
 from omni_head.scheduling.job import DEFAULT_TENANT, Job
 from omni_pipeline import InvalidRequest, Prompt, SamplingParams, route
 from omni_pipeline.config.spec import Modality, StageSpec
 from omni_pipeline.config.versions import Version
 from omni_pipeline.errors import unknown
 from omni_pipeline.route import Route
-from omni_pipeline.sampling import NO_PARAMS, asks_for_nothing
+from omni_pipeline.sampling import NO_PARAMS, can_be_ignored
 from omni_pipeline.settings import Lora
 from omni_wire.messages import CALLER, Welcome
 
@@ -58,7 +59,7 @@ class JobBuilder:
         playback: bool = True,
         tenant: str = DEFAULT_TENANT,
     ) -> Job:
-        return Job(
+        job = Job(
             request_id,
             prompt,
             self.version,
@@ -73,6 +74,8 @@ class JobBuilder:
             playback,
             tenant=tenant,
         )
+        names_a_voice = params and any(each.voice or each.voice_sample for each in params.values())
+        return with_speaker(job, self.pipeline, self.welcome) if names_a_voice else job
 
     def welcome(self, stage: StageSpec) -> Welcome | None:
         return self.head.welcome(self.version.pools[stage.name])
@@ -138,5 +141,5 @@ def with_speech_params(steps: Route, params: StageParams, speech: SamplingParams
 
 
 def refuse_if_fixed(params: SamplingParams) -> None:
-    if names := [name for name, value in params.given().items() if not asks_for_nothing(name, value)]:
+    if names := [name for name, value in params.given().items() if not can_be_ignored(name, value)]:
         raise InvalidRequest(f'"{names[0]}" cannot be set: the pipeline fixes its parameters', param=names[0])

@@ -23,7 +23,7 @@ MAX_NAME_CHARS = 128
 MAX_TRANSCRIPT_CHARS = 2000
 _PADDING_S = 0.2  # An encoder makes a file a little longer than its sound.
 _SILENCE = 1e-4
-_CANNOT_CLONE = "has no stage that can imitate a recorded voice; of Qwen3-TTS, the Base models can"
+_CANNOT_CLONE = "has no stage that can imitate a recorded voice"
 _SIGNATURES = (
     *((b"RIFF", "wav"), (b"fLaC", "flac"), (b"OggS", "ogg"), (b"\x1aE\xdf\xa3", "webm"), (b"ftyp", "mp4")),
     *((b"FORM", "aiff"), (b"\xff\xf1", "aac"), (b"\xff\xf9", "aac"), (b"ID3", "mpeg"), (b"\xff", "mpeg")),
@@ -88,9 +88,11 @@ def mime_type(file: bytes) -> str:
 
 
 def own_voices(head: Head, versions: Sequence[Version]) -> list[str]:
-    """Those that the stages have declared so far."""
+    """Those that the stages have declared so far, and then their aliases."""
     welcomes = filter(None, (head.welcome(pool) for each in versions for pool in each.pools.values()))
-    return list(dict.fromkeys(name for welcome in welcomes for name in welcome.voices))
+    declared = [name for welcome in welcomes for name in welcome.voices]
+    aliases = [name for each in versions for stage in each.pipeline.stages for name in stage.voice_aliases]
+    return list(dict.fromkeys(declared + aliases))
 
 
 def cloning_stage(head: Head, versions: Sequence[Version]) -> StageSpec:
@@ -102,6 +104,14 @@ def cloning_stage(head: Head, versions: Sequence[Version]) -> StageSpec:
     if name := next((stage.name for stage, welcome in stages if welcome is None), None):
         raise Unavailable(f'stage "{name}" has had no replica yet, so its own voices are not known')
     raise InvalidRequest(f'pipeline "{", ".join(each.name for each in versions)}" {_CANNOT_CLONE}')
+
+
+def recording_stage(head: Head, version: Version, usual: StageSpec) -> StageSpec:
+    """The stage that will imitate a recording which is sent for the `usual` speaker."""
+    for stage in (usual, *reversed(voice_stages(version.pipeline))):
+        if (welcome := head.welcome(version.pools[stage.name])) and "voice_sample" in welcome.honours:
+            return stage
+    return usual
 
 
 def check_name(head: Head, given: str) -> str:
@@ -146,7 +156,7 @@ async def uploaded_sample(
     sample = await head.voices.sample(tenant, name)
     if sample is None and welcome and "voice" not in welcome.honours:  # The stage takes only uploads.
         uploaded = [each.name for each in await head.voices.all(tenant)]
-        advice = f'stage "{stage.name}" has no preset voices; of Qwen3-TTS, the CustomVoice models do'
+        advice = f'stage "{stage.name}" has no voices of its own, and takes only uploaded ones'
         raise InvalidRequest(f"{unknown('voice', name, uploaded)}: {advice}", param="voice")
     return sample
 

@@ -4,7 +4,7 @@ from omni_head.fleet.replica_state import ReplicaState
 from omni_head.scheduling.request import Run
 from omni_pipeline.errors import InvalidRequest, StageFailed, Unavailable
 from omni_pipeline.media.spool import SpooledAudio
-from omni_pipeline.sampling import asks_for_nothing
+from omni_pipeline.sampling import can_be_ignored
 from omni_wire.messages import PARAMS_SINCE_3, PARAMS_SINCE_4
 
 _CARRIERS = {
@@ -25,7 +25,7 @@ def unhonoured_parameter(run: Run, asked: tuple[str, ...]) -> InvalidRequest | N
     for name in asked:
         if name in (run.pool.honours or ()) or name == "seed":
             continue
-        if asks_for_nothing(name, getattr(run.params, name)):
+        if can_be_ignored(name, getattr(run.params, name)):
             continue
         given = [
             request.runs[stage]
@@ -43,7 +43,7 @@ def too_new_for(run: Run, replica: ReplicaState) -> Unavailable | None:
         return None
     given, prompt, is_before_3 = run.params.given(), run.request.job.prompt, replica.welcome.protocol < 3
     newer = (*PARAMS_SINCE_3, *PARAMS_SINCE_4) if is_before_3 else PARAMS_SINCE_4
-    needed = [name for name in newer if name in given and not asks_for_nothing(name, given[name])]
+    needed = [name for name in newer if name in given and not can_be_ignored(name, given[name])]
     if is_before_3 and "video" in run.step.stage.accepts and prompt.has_videos:
         needed.append("video")
     if isinstance(prompt.audio, SpooledAudio) and not run.step.inputs:

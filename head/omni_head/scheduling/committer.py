@@ -101,12 +101,16 @@ class Committer:
         return chunks
 
     def _note_progress(self, run: Run, progress: Progress, now: float) -> int:
-        """Returns by how many bytes the run's checkpoint has grown."""
+        """Returns by how many bytes the run's checkpoint and preview have grown."""
         if run.log.advance(progress):
             run.timeline.stepped(now, progress.done)
             if run.request.job.stream:
                 self._lifecycle.wake(run.request.ticket)
-        return 0 if progress.checkpoint is None else run.log.keep_checkpoint(progress.checkpoint)
+        growth = 0 if progress.checkpoint is None else run.log.keep_checkpoint(progress.checkpoint)
+        if progress.preview and run.request.job.stream:
+            growth += run.log.keep_preview(progress.preview, progress.done)
+            self._lifecycle.wake(run.request.ticket)
+        return growth
 
 
 def _handoffs(run: Run, attempt: Attempt, done: wire.Done, now: float) -> tuple[wire.Handoff, ...]:

@@ -86,7 +86,10 @@ def _with_status(run: Run) -> list[Delivery]:
         return []
     if chunks and run.hands_items_on:
         chunks = [replace(chunk, items=()) if chunk.items else chunk for chunk in chunks]
-    delivery = Delivery(request.job.index, run.step, chunks, log.progress, has_progressed)
+    progress = log.progress
+    if progress and log.preview:
+        progress = replace(progress, preview=log.take_preview())
+    delivery = Delivery(request.job.index, run.step, chunks, progress, has_progressed)
     if is_last:
         delivery = replace(delivery, finish_reason=run.done.finish_reason if run.done else "abort")
     return [delivery]

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from omni_pipeline import Chunk, Progress
+from omni_pipeline import Chunk, Image, Progress
 from omni_pipeline.errors import StageFailed
 
 
@@ -38,6 +38,11 @@ class OutputLog(msgspec.Struct, gc=False):
     """The furthest that any attempt has reported."""
     is_progress_taken: bool = True
     checkpoint: bytes | None = None
+    preview: Image | None = None
+    """The latest, until the caller has had it."""
+    preview_step: int = -1
+    preview_bytes: int = 0
+    """The size of the largest preview so far, which stays in the memory budget."""
     first_payload: int | None = None
     """The first chunk that refers to a payload."""
     lost: LostItems | None = None
@@ -60,6 +65,15 @@ class OutputLog(msgspec.Struct, gc=False):
         if self.lost:  # It might be from after the items that are still to be made.
             return 0
         growth, self.checkpoint = len(checkpoint) - len(self.checkpoint or b""), checkpoint
+        return growth
+
+    def keep_preview(self, preview: Image, step: int) -> int:
+        """Returns by how many bytes the log has grown. A later attempt's repeat of a preview is dropped."""
+        if step <= self.preview_step:
+            return 0
+        self.preview, self.preview_step, self.is_progress_taken = preview, step, False
+        growth = max(len(preview.data) - self.preview_bytes, 0)
+        self.preview_bytes += growth
         return growth
 
     def advance(self, progress: Progress) -> bool:
@@ -100,6 +114,10 @@ class OutputLog(msgspec.Struct, gc=False):
         """Whether `progress` has changed since the last call."""
         is_new, self.is_progress_taken = not self.is_progress_taken, True
         return is_new
+
+    def take_preview(self) -> Image | None:
+        preview, self.preview = self.preview, None
+        return preview
 
     def take_end(self) -> bool:
         """True the first time, so that the caller is told of the end only once."""

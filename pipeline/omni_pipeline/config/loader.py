@@ -235,6 +235,7 @@ def _check_stage(pipeline: Pipeline, stage: StageSpec) -> None:
                 f'it accepts {" or ".join(stage.accepts)}, but its input "{source.name}" produces '
                 f'{" and ".join(source.produces)}; correct "inputs", "accepts" or "produces"',
             )
+    _check_voice_aliases(pipeline, stage)
     for name, transport in stage.transports.items():
         if name not in stage.inputs:
             raise make_error("transports", f"transports: {unknown('input', name, stage.inputs)}")
@@ -250,6 +251,19 @@ def _check_stage(pipeline: Pipeline, stage: StageSpec) -> None:
         raise make_error("pool", "pool: a shared pool's replicas cannot be given transports, to or from them")
     if stage.num_gpus and stage.num_gpus > 1 and stage.num_gpus % 1:
         raise make_error("num_gpus", f"num_gpus: above 1 it must be a whole number, got {stage.num_gpus:g}")
+
+
+def _check_voice_aliases(pipeline: Pipeline, stage: StageSpec) -> None:
+    def make_error(problem: str) -> PipelineError:
+        return pipeline.error(stage, ("voice_aliases",), f"voice_aliases: {problem}")
+
+    if stage.voice_aliases and not (stage.converts("text", "audio") or stage.converts("text", "latent")):
+        raise make_error("set it on the stage that reads the text aloud")
+    if stage.voice_aliases and stage.fixed_sampling_params:
+        raise make_error("no caller can choose a voice of a stage with fixed_sampling_params")
+    for other in pipeline.stages[: pipeline.stages.index(stage)]:
+        for alias in sorted(stage.voice_aliases.keys() & other.voice_aliases.keys()):
+            raise make_error(f'stage "{other.name}" also has "{alias}"')
 
 
 def _pair_prefill_with_decode(pipeline: Pipeline) -> Pipeline:

@@ -49,6 +49,7 @@ class StageSpec(msgspec.Struct, frozen=True, kw_only=True):
     default_sampling_params: SamplingParams = NO_PARAMS
     fixed_sampling_params: bool = False
     playback: bool = True
+    voice_aliases: dict[str, str] = {}
 
     num_replicas: Count = 1
     autoscale: Autoscale | None = None

@@ -34,6 +34,7 @@ async def speech(exchange: Exchange) -> web.StreamResponse:
     if body.return_metrics and not body.wants_events:
         raise InvalidRequest('return_metrics needs "stream_format": "sse"', param="return_metrics")
     params = await speech_params(body, route, reply, exchange.job_builder.version, exchange.tenant.name)
+    exchange.note_hints(SamplingParams(instructions=body.instructions))
     playback = body.playback and format not in codecs.WHOLE_AUDIO_FORMATS
     job = exchange.job(body, Prompt(body.input), route, params, stream=True, playback=playback)
     await submission.start(reply, job)

@@ -143,14 +143,16 @@ class ChatBody(TextBody, kw_only=True):
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     mm_processor_kwargs: VideoOptions | None = None
+    reasoning_effort: sampling.ReasoningEffort | None = None
+    verbosity: sampling.Verbosity | None = None
+    service_tier: sampling.ServiceTier | None = None
 
     inert: ClassVar = TextBody.inert | {
         **dict.fromkeys(("metadata", "safety_identifier", "prompt_cache_key"), ANY_VALUE),
-        **dict.fromkeys(("moderation", "prediction", "reasoning_effort", "verbosity"), ()),
+        **dict.fromkeys(("moderation", "prediction"), ()),
         **dict.fromkeys(("prompt_cache_options", "prompt_cache_retention", "web_search_options"), ()),
         "functions": ([],),
         "function_call": ("none", "auto"),
-        "service_tier": ("auto", "default"),
         "store": (False,),
     }
 
@@ -171,6 +173,7 @@ class ImageBody(Body, kw_only=True):
     output_format: sampling.ImageFormat = "png"
     output_compression: Annotated[int, Meta(ge=0, le=100)] | None = None
     stream: bool = False
+    partial_images: sampling.PartialImages = 0
     seed: sampling.Seed | None = None
     negative_prompt: Annotated[str, Meta(max_length=32_768)] | None = None
     num_inference_steps: sampling.Steps | None = None
@@ -181,7 +184,6 @@ class ImageBody(Body, kw_only=True):
         **dict.fromkeys(("complexity", "frame_count", "frame_duration_ms", "style", "svg"), ()),
         "background": ("auto", "opaque"),
         "moderation": ("auto", "low"),
-        "partial_images": (0, "0"),
         "quality": ("auto", "standard"),
         "response_format": ("b64_json",),
     }
@@ -193,10 +195,11 @@ class LinkedImage(Strict):
 
 class ImageEditBody(ImageBody, kw_only=True):
     images: Annotated[tuple[LinkedImage, ...], Meta(max_length=MAX_IMAGES)] = ()
+    mask: LinkedImage | None = None
     strength: sampling.Strength | None = None
 
     inert: ClassVar = ImageBody.inert | {
-        **dict.fromkeys(("encrypted_edit_state", "markup", "mask", "previous_request_id"), ()),
+        **dict.fromkeys(("encrypted_edit_state", "markup", "previous_request_id"), ()),
         "input_fidelity": ("low",),
         "store": (False, "false"),
     }

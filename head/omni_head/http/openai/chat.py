@@ -30,7 +30,9 @@ async def chat(exchange: Exchange) -> web.StreamResponse:
     wanted = body.modalities or ("text",)
     prompt = await exchange.read_conversation(body.messages)
     route = exchange.job_builder.route_for(prompt, wanted)
-    params = await exchange.compute(_params, body, route)
+    asked = await exchange.compute(_text_params, body)
+    exchange.note_hints(asked)
+    params = _params(body, route, asked)
     playback = body.playback and not (body.audio and body.audio.format in codecs.WHOLE_AUDIO_FORMATS)
     job = exchange.job(body, prompt, route, params, bool(body.stream), playback)
     await submission.start(reply, job, n=body.n, as_companions=True)
@@ -118,21 +120,27 @@ def _logprobs(chunk: Chunk) -> Json | None:
     return {"content": content, "refusal": None} if content else None
 
 
-def _params(body: ChatBody, route: Route) -> StageParams:
+def _text_params(body: ChatBody) -> SamplingParams:
     if body.max_completion_tokens is not None:
         if body.max_tokens not in (None, body.max_completion_tokens):
             raise InvalidRequest("max_tokens and max_completion_tokens differ; give one", param="max_tokens")
         body.max_tokens = body.max_completion_tokens
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest('top_logprobs needs "logprobs": true', param="top_logprobs")
-    asked = body.sampling_params(
+    return body.sampling_params(
         logprobs=(body.top_logprobs or 0) if body.logprobs else None,
         tools=body.tools,
         tool_choice=body.tool_choice,
         parallel_tool_calls=body.parallel_tool_calls,
         chat_template_kwargs=body.chat_template_kwargs,
         mm_processor_kwargs=body.mm_processor_kwargs and msgspec.to_builtins(body.mm_processor_kwargs),
+        reasoning_effort=body.reasoning_effort,
+        verbosity=body.verbosity,
+        service_tier=body.service_tier,
     )
+
+
+def _params(body: ChatBody, route: Route, asked: SamplingParams) -> StageParams:
     params = params_for(route, "text", asked)
     if body.audio is not None:
         if "audio" not in (body.modalities or ()):

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import AsyncGenerator
 
 from aiohttp import web
@@ -31,12 +32,15 @@ async def generate(exchange: Exchange) -> web.StreamResponse:
 
 
 async def edit(exchange: Exchange) -> web.StreamResponse:
-    """The images come as files in a form's `image` field, or as URLs in a JSON body's `images`."""
+    """The images and the mask come as files in a form, or as URLs in a JSON body."""
     files: list[bytes] = []
+    mask_file: bytes | None = None
     if exchange.http.content_type == "application/json":
         body = await exchange.read_json(_EDIT.from_json)
     else:
-        fields, files = await exchange.read_form("image")
+        fields, files = await exchange.read_form("image", "mask")
+        if isinstance(fields.get("mask"), bytes):
+            mask_file = fields.pop("mask")
         body = _EDIT.from_form(fields)
     if not 0 < len(files or body.images) <= MAX_IMAGES:
         raise InvalidRequest(f"image: from 1 to {MAX_IMAGES} images are required", param="image")
@@ -44,14 +48,16 @@ async def edit(exchange: Exchange) -> web.StreamResponse:
     if body.stream:
         exchange.open_stream()
     urls = [(each.image_url, f"images[{index}].image_url") for index, each in enumerate(body.images)]
+    mask_urls = [(body.mask.image_url, "mask.image_url")] if body.mask else []
 
-    def read(media: Attachments) -> tuple[Image, ...]:
+    def read(media: Attachments) -> tuple[Prompt, Image | None]:
         linked = [media.image(media.file_at(url, param), param) for url, param in urls]
-        return (*(media.image(file, "image") for file in files), *linked)
+        prompt = Prompt(body.prompt, images=(*(media.image(file, "image") for file in files), *linked))
+        mask = media.file_at(*mask_urls[0]) if mask_urls else mask_file
+        return prompt, None if mask is None else media.image(mask, "mask")
 
-    return await _answer(
-        exchange, body, Prompt(body.prompt, images=await exchange.read_media(read, urls)), "image_edit"
-    )
+    prompt, mask = await exchange.read_media(read, urls + mask_urls)
+    return await _answer(exchange, body, prompt, "image_edit", mask)
 
 
 def _accept(exchange: Exchange, body: ImageBody) -> None:
@@ -59,7 +65,9 @@ def _accept(exchange: Exchange, body: ImageBody) -> None:
     exchange.accept(body)
 
 
-async def _answer(exchange: Exchange, body: ImageBody, prompt: Prompt, kind: str) -> web.StreamResponse:
+async def _answer(
+    exchange: Exchange, body: ImageBody, prompt: Prompt, kind: str, mask: Image | None = None
+) -> web.StreamResponse:
     if body.size != "auto" and math.prod(map(int, body.size.split("x"))) > MAX_PIXELS:
         raise InvalidRequest(f"size: {body.size} is over {MAX_PIXELS:,} pixels", param="size")
     if body.output_format == "png":
@@ -74,8 +82,11 @@ async def _answer(exchange: Exchange, body: ImageBody, prompt: Prompt, kind: str
         num_inference_steps=body.num_inference_steps,
         guidance_scale=body.guidance_scale,
         strength=body.strength if isinstance(body, ImageEditBody) else None,
+        mask=mask,
+        partial_images=(body.partial_images or None) if body.stream else None,
         output_format=body.output_format if body.output_compression is None else "png",
     )
+    exchange.note_hints(SamplingParams(partial_images=body.partial_images))
     job = exchange.job(body, prompt, route, params_for(route, "image", asked), body.stream)
     await submission.start(reply := exchange.reply, job, n=body.n)
     if body.stream:
@@ -105,22 +116,23 @@ async def _events(reply: Reply, kind: str, body: ImageBody) -> AsyncGenerator[by
     def sent(name: str, index: int, **fields: object) -> bytes:
         return json_event({"type": f"{kind}.{name}", "created_at": int(time.time()), "index": index} | fields)
 
+    async def picture(image: Image) -> Json:
+        data, size = await codecs.image_as(image, body.output_format, body.output_compression)
+        return {"b64_json": data, "size": size, "quality": "auto", **_format_fields(body)}
+
+    previews = Counter[int]()
     async for deliveries in reply.with_status():
         for each in deliveries:
             if each.has_progressed and each.progress:
                 yield sent("progress", each.index, step=each.progress.done, steps=each.progress.total)
+            if each.progress and each.progress.preview and previews[each.index] < body.partial_images:
+                fields = await picture(each.progress.preview)
+                yield sent("partial_image", each.index, partial_image_index=previews[each.index], **fields)
+                previews[each.index] += 1
             for image in Chunk.join(each.chunks).images:
-                data, size = await codecs.image_as(image, body.output_format, body.output_compression)
                 used = media_usage([reply.endings()[each.index]])
                 used["input_tokens_details"] = {"text_tokens": used["input_tokens"], "image_tokens": 0}
-                fields = {
-                    "b64_json": data,
-                    "size": size,
-                    "quality": "auto",
-                    "usage": used,
-                    **_format_fields(body),
-                }
-                yield sent("completed", each.index, **fields)
+                yield sent("completed", each.index, usage=used, **await picture(image))
     for index, ending in enumerate(reply.endings()):  # An image may arrive before its stage's ending.
         if _is_truncated(ending):
             yield sent("prompt_truncated", index)

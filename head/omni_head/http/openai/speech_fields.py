@@ -20,12 +20,11 @@ async def speech_params(
 ) -> StageParams:
     """A recording counts in the memory budget as `reply`'s."""
     sample = None
+    stage = voices.recording_stage(reply.head, version, route[0].stage)
     if fields.ref_audio or fields.ref_text or fields.x_vector_only_mode:
-        sample = await _sample(fields, route[0].stage, reply, version, tenant)
+        sample = await _sample(fields, stage, reply, version, tenant)
     elif fields.x_vector_only_mode is False:
-        sample = await voices.uploaded_sample(
-            reply.head, version, tenant, route[0].stage, voice_name(fields.voice)
-        )
+        sample = await voices.uploaded_sample(reply.head, version, tenant, stage, voice_name(fields.voice))
         if sample:
             _check_transcript(fields, sample.text)
     asked = SamplingParams(

@@ -59,17 +59,13 @@ class JsonSchema(Strict, tag="json_schema"):
     strict: bool | None = None
 
 
-# Clients send the `verbosity` and `effort` values below unasked. They bear only on an answer's length, and
-# no engine applies them, so a response shows them as null.
-
-
 class TextOptions(Strict):
     format: PlainText | JsonObject | JsonSchema | None = None
-    verbosity: Literal["low", "medium"] | None = None
+    verbosity: sampling.Verbosity | None = None
 
 
 class ReasoningOptions(Strict):
-    effort: Literal["none", "low", "medium"] | None = None
+    effort: sampling.ReasoningEffort | None = None
     summary: Literal["auto"] | None = None
     generate_summary: Literal["auto"] | None = None
     context: Literal["auto"] | None = None
@@ -91,6 +87,7 @@ class ResponseBody(TextBody, kw_only=True):
     parallel_tool_calls: bool | None = None
     text: TextOptions | None = None
     reasoning: ReasoningOptions | None = None
+    service_tier: sampling.ServiceTier | None = None
     metadata: Metadata | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     user: str | None = None
@@ -104,7 +101,6 @@ class ResponseBody(TextBody, kw_only=True):
         **dict.fromkeys(("access_programs", "background_options", "conversation"), ()),
         **dict.fromkeys(("image", "moderation", "prompt"), ()),
         "context_management": ([],),
-        "service_tier": ("auto", "default"),
         "truncation": ("disabled",),
     }
 
@@ -136,6 +132,9 @@ class ResponseBody(TextBody, kw_only=True):
             tool_choice=choice if tools else None,
             parallel_tool_calls=self.parallel_tool_calls if tools else None,
             chat_template_kwargs=self.chat_template_kwargs,
+            reasoning_effort=self.reasoning and self.reasoning.effort,
+            verbosity=self.text and self.text.verbosity,
+            service_tier=self.service_tier,
         )
 
     def queued_response(self, response_id: str, created_at: int) -> Json:

@@ -37,6 +37,7 @@ async def create(exchange: Exchange) -> web.StreamResponse:
     exchange.accept(body)
     body.check()
     asked = await exchange.compute(body.text_params)
+    exchange.note_hints(asked)
     if body.stream:
         exchange.open_stream()
     response_id = ids.new_response_id(body.background)

@@ -37,7 +37,8 @@ export class Call {
 
   /**
    * Starts the call. Do so from a click or a key, or the browser allows no sound. `options` has `model`, `speaks`,
-   * the `earlier` exchanges, and the callbacks `onTurn(turn)`, `onChange()`, `onError(message or null)` and `onEnd()`.
+   * `voice`, the `earlier` exchanges, and the callbacks `onTurn(turn)`, `onChange()`, `onError(message or null)` and
+   * `onEnd()`.
    */
   constructor(options) {
     this.#options = options;
@@ -75,12 +76,13 @@ export class Call {
   }
 
   async #start() {
-    const { model, speaks, earlier } = this.#options;
+    const { model, speaks, voice, earlier } = this.#options;
     const input = {
       transcription: { model },
       turn_detection: { type: "server_vad", silence_duration_ms: SILENCE_MS },
     };
-    const session = { type: "realtime", output_modalities: [speaks ? "audio" : "text"], audio: { input } };
+    const audio = speaks && voice ? { input, output: { voice } } : { input };
+    const session = { type: "realtime", output_modalities: [speaks ? "audio" : "text"], audio };
     this.#socket.send("session.update", { session });
     for (const { prompt, answer } of earlier) {
       this.#addMessage("user", prompt.text);

@@ -24,9 +24,9 @@ export function answersOf(model) {
  * `prompt` has `text`, and any of the files `audio` and `image`. `earlier` has the `{ prompt, answer }` before it.
  * Yields objects with any of `text`, `reasoning`, `pcm`, `transcript`, `isCut`, `progress`, `image` and `metrics`.
  */
-export async function* streamAnswer({ id, model, outputs, prompt, earlier }, signal) {
+export async function* streamAnswer({ id, model, voice, outputs, prompt, earlier }, signal) {
   const [request, read] = outputs.includes("image") ? [imageRequest, imagePiece] : [chatRequest, chatPiece];
-  const { path, ...fields } = await request(prompt, outputs, earlier);
+  const { path, ...fields } = await request(prompt, outputs, earlier, voice);
   let isWhole = false;
   for await (const event of api.events(
     path,
@@ -55,12 +55,13 @@ export async function transcribe({ id, model, prompt }, signal) {
   }
 }
 
-async function chatRequest(prompt, modalities, earlier) {
+async function chatRequest(prompt, modalities, earlier, voice) {
   const messages = [];
   for (const turn of earlier)
     messages.push(await userMessage(turn.prompt), { role: "assistant", content: turn.answer });
   messages.push(await userMessage(prompt));
-  return { path: "chat/completions", modalities, messages };
+  const audio = voice && modalities.includes("audio") ? { voice } : undefined;
+  return { path: "chat/completions", modalities, messages, audio };
 }
 
 async function userMessage({ text, audio, image }) {

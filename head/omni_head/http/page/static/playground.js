@@ -9,6 +9,7 @@ import { latestThatFit } from "./conversation.js";
 import { byId, html, patch, setText } from "./dom.js";
 import { record, whyNoMicrophone } from "./microphone.js";
 import { Turn } from "./turn.js";
+import { chosenVoice, drawVoicePicker, refreshVoices } from "./voice_picker.js";
 
 const MAX_TURNS = 20;
 const LONGEST_RECORDING_S = 300;
@@ -52,6 +53,7 @@ export function offerModels(offered) {
       label,
     );
   patch(byId("answers"), answers.map(choice));
+  if (answers.some(({ outputs }) => outputs.includes("audio"))) refreshVoices(byId("model").value, draw);
   draw();
 }
 
@@ -71,6 +73,7 @@ function draw() {
   byId("composer").hidden = !answers.length;
   byId("answers").hidden = answers.length < 2 || Boolean(call);
   byId("model").disabled = Boolean(call);
+  drawVoicePicker({ speaks: chosen()?.outputs.includes("audio"), isInCall: Boolean(call) });
   drawCallBar(call, { isOffered: takes("audio"), isPossible: !activity && !whyNoMicrophone() });
   newButton.hidden = !turns.length || Boolean(call);
   setText(byId("invitation"), !turns.length && invitation());
@@ -161,7 +164,7 @@ function turnFor(prompt) {
   const exchanges = exchangesSoFar();
   const earlier = latestThatFit(exchanges, from);
   const leftOut = isConversation() ? droppedTurns + exchanges.length - earlier.length : 0;
-  return new Turn({ model: byId("model").value, outputs, prompt, earlier }, leftOut);
+  return new Turn({ model: byId("model").value, voice: chosenVoice(), outputs, prompt, earlier }, leftOut);
 }
 
 function addTurn(turn) {
@@ -228,6 +231,7 @@ function startCall() {
   call = new Call({
     model: byId("model").value,
     speaks: chosen().outputs.includes("audio"),
+    voice: chosenVoice(),
     earlier: latestThatFit(exchangesSoFar(), ["text"]),
     onTurn: addTurn,
     onChange: draw,
