@@ -1,5 +1,6 @@
 """A store in Valkey, or in Redis 7 or later. Each operation is one run of redis.lua, so it is atomic."""
 
+import asyncio
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
@@ -7,7 +8,7 @@ from importlib.resources import files
 from typing import Any
 
 from redis import exceptions
-from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio import Redis
 
 from omni_head.store import operations as op
 from omni_head.store.operations import BackendError, Operation
@@ -36,10 +37,9 @@ class RedisBackend:
     def __init__(self, url: str, name: str) -> None:
         self.name = name
         # StoreClient sets the deadlines. Nothing is sent twice, since the first may have been done.
-        pool = BlockingConnectionPool.from_url(
-            url, max_connections=_CONNECTIONS, timeout=None, socket_timeout=None, protocol=2
-        )
-        self._client = Redis.from_pool(pool)
+        self._client = Redis.from_url(url, socket_timeout=None, protocol=2)
+        # The client's blocking pool is not fair: a busy task keeps its connection until others time out.
+        self._connections = asyncio.Semaphore(_CONNECTIONS)
         source = files(__package__).joinpath("redis.lua").read_text()
         # A server that is out of memory refuses the last of these whole, and still runs the other two.
         self._query, self._removal, self._change = (
@@ -53,9 +53,10 @@ class RedisBackend:
         if isinstance(operation, op.Delete | op.Sweep):
             script = self._removal
         try:
-            if not self._has_checked_policy:
-                await self._check_policy()
-            reply = await script(args=[type(operation).__name__, *_arguments(operation)])
+            async with self._connections:
+                if not self._has_checked_policy:
+                    await self._check_policy()
+                reply = await script(args=[type(operation).__name__, *_arguments(operation)])
         except exceptions.OutOfMemoryError as error:
             raise BackendError("is full", error) from None
         except (exceptions.AuthenticationError, exceptions.NoPermissionError) as error:
