@@ -44,7 +44,8 @@ def ignore_the_fence(write_, tables, now, write):
 def send_before_storing(next_write, job, *arguments, **keywords):
     write = next_write(job, *arguments, **keywords)
     if job._pending_batch is not None:
-        job.length, job.last_stored, job._pending_batch = job.length + 1, job._pending_batch, None
+        job._recent.append(job._pending_batch)
+        job.length, job._pending_batch = job.length + 1, None
     return write
 
 

@@ -4,6 +4,7 @@ A job has one write in flight at a time, and repeats it until the store answers.
 taken, so flow control pauses its stages as it does for a client that does not read.
 """
 
+from collections import deque
 from collections.abc import Sequence
 from enum import Enum
 
@@ -11,7 +12,7 @@ import msgspec
 from msgspec.msgpack import encode
 from msgspec.structs import replace
 
-from omni_head.background.formats import OUTPUT, Batch, Summary, encode_checkpoints
+from omni_head.background.formats import OUTPUT, Batch, End, Summary, encode_checkpoints
 from omni_head.background.host import Work
 from omni_head.scheduling.job import Ending
 from omni_head.scheduling.saved import Saved, SavedRun
@@ -24,6 +25,7 @@ OUTAGE_S = 30.0
 PROBATION_S = 2.0
 MAX_JOB_BYTES = 64 << 20
 MAX_CHECKPOINT_BYTES = 8 << 20
+_RECENT_BATCHES = 8
 
 
 class Phase(Enum):
@@ -43,6 +45,8 @@ class Journal(msgspec.Struct, frozen=True, gc=False):
     runs: Sequence[SavedRun] = ()
     """What those add up to."""
     checkpoints: dict[str, bytes] = {}
+    description: bytes | None = None
+    """Kept if it is small, so that readers on this head need not ask the store."""
 
 
 class OwnedJob:
@@ -53,8 +57,9 @@ class OwnedJob:
         self.lease, self.summary, self.phase = lease, summary, Phase.RUNNING
         self.length = journal.length
         """How many batches the store has acknowledged."""
-        self.last_stored: Batch | None = None
-        """The last of them, for readers on this head."""
+        self.description = journal.description
+        self.stored_end: End | None = None
+        self._recent: deque[Batch] = deque(maxlen=_RECENT_BATCHES)
         self._work: Work | None = work
         self._version, self._size, self._checkpoints = version, journal.size, journal.checkpoints
         self._runs = {run.stage: _after(run) for run in journal.runs}
@@ -68,6 +73,11 @@ class OwnedJob:
     def holds_lease(self, now: float) -> bool:
         """If so, no head can have taken the job over. It may still have been cancelled or deleted."""
         return self.phase is not Phase.GONE and now - self._renewed_at < LEASE_S
+
+    def stored_from(self, position: int) -> list[Batch] | None:
+        """The acknowledged batches from that place on, if it still has them."""
+        skipped = len(self._recent) - (self.length - position)
+        return list(self._recent)[skipped:] if 0 <= skipped <= len(self._recent) else None
 
     @property
     def can_write(self) -> bool:
@@ -96,8 +106,10 @@ class OwnedJob:
         else:
             self._renewed_at = self._sent_at
             if batch is not None:
-                self.length, self.last_stored = self.length + 1, batch
+                self.length += 1
+                self._recent.append(batch)
             if self.phase in (Phase.RELEASING, Phase.ENDING):
+                self.stored_end = self.summary.end
                 self.drop(goes_on=False)
 
     def on_no_answer(self, now: float) -> None:

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import TypeVar
 
 from omni_head.background.archive import not_found
-from omni_head.background.formats import DESCRIPTION, OUTPUT, Batch, decode_batch
+from omni_head.background.formats import DESCRIPTION, OUTPUT, Batch, End, decode_batch
 from omni_head.background.history import CHUNKS_AT_ONCE, Rendering
 from omni_head.background.host import Host, Place
 from omni_head.background.owned_job import LEASE_S
@@ -28,12 +28,19 @@ class Reader:
         """The job's final record, once `follow` has ended."""
         self._host, self._runner, self._place, self._kind, self._hold = host, runner, place, kind, hold
         self._position = 0
+        self._end: End | None = None
+        self._job = runner.jobs.get(place)
+        """While this head runs the job, or just after it has ended it, the store need not be asked."""
         self._news_at = host.now()
 
     async def follow(self, after: int) -> AsyncIterator[list[Event]]:
         """Raises NotFound if the job is deleted, and Unavailable if it cannot be followed on this head."""
         archive, place = self._runner.archive, self._place
-        summary, description = await archive.summary(place), await archive.only_entry(place, DESCRIPTION)
+        if (job := self._job) and job.description is not None and job.holds_lease(self._host.now()):
+            summary, description = job.summary, job.description
+        else:
+            summary, description = await archive.summary(place), await archive.only_entry(place, DESCRIPTION)
+            self._end = summary.end
         self._hold(len(description))
         rendering = Rendering(self._kind(place[1], description), summary, after)
         events, is_closed = rendering.begin(), False
@@ -42,11 +49,10 @@ class Reader:
                 yield events
             batches, is_closed = await self._patiently(self._next_batches)
             events = await self._render(rendering, batches)
-        if summary.end is None:
-            summary = await self._patiently(lambda: archive.summary(place))
-        assert summary.end is not None
-        events += await self._render(rendering, rendering.held_batches(summary.end))
-        last_events, self.result = rendering.end(summary.end)
+        end = self._end or (await self._patiently(lambda: archive.summary(place))).end
+        assert end is not None
+        events += await self._render(rendering, rendering.held_batches(end))
+        last_events, self.result = rendering.end(end)
         if events := events + last_events:
             yield events
 
@@ -63,15 +69,15 @@ class Reader:
 
     async def _next_batches(self) -> tuple[list[Batch], bool]:
         """Also says whether they are the last. There may be none, after a wait."""
-        host, job = self._host, self._runner.jobs.get(self._place)
-        if job and job.holds_lease(host.now()):
-            self._news_at = host.now()
-            if job.length == self._position:
+        host = self._host
+        job = self._job = self._runner.jobs.get(self._place) or self._job
+        batches = job.stored_from(self._position) if job else None
+        if job and batches is not None and (job.stored_end or job.holds_lease(host.now())):
+            self._position, self._news_at, self._end = job.length, host.now(), job.stored_end
+            if not (batches or self._end):
                 await host.wait_for_change(self._place, _WAIT_S)
                 return [], False
-            if job.length == self._position + 1 and job.last_stored is not None:
-                self._position += 1
-                return [job.last_stored], False
+            return batches, self._end is not None
         if (page := await host.store.read(*self._place, OUTPUT, self._position, _WAIT_S)) is None:
             raise not_found(self._place)
         if page.length < self._position:

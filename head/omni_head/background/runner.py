@@ -17,6 +17,7 @@ TICK_S = 0.5
 BATCH_S = 0.02
 """The least time between two rounds of writes of new output."""
 _CALL_BYTES = 1 << 20
+_KEPT_DESCRIPTION_BYTES = 16 << 10
 
 
 class Runner:
@@ -53,7 +54,9 @@ class Runner:
         summary = Summary(label, pipeline.name, version.id, route, job.stream, created_at, deadline, keep_s)
         request = encode(StoredRequest.of(job, saved.seed, pipeline))
         lease = await self.archive.create(place, summary, description, request, evicts=evicts)
-        self._add(OwnedJob(lease, summary, work, Journal(len(description) + len(request)), version.id, now))
+        kept = description if len(description) <= _KEPT_DESCRIPTION_BYTES else None
+        journal = Journal(len(description) + len(request), description=kept)
+        self._add(OwnedJob(lease, summary, work, journal, version.id, now))
         return summary
 
     def note_news(self, place: Place) -> None:
