@@ -164,7 +164,7 @@ class Head:
             self._flush_soon()
         return deliveries
 
-    def save(self, ticket: Ticket) -> Saved:
+    def save(self, ticket: Ticket) -> tuple[Job, Saved]:
         saved = self._scheduler.save(ticket, self.now())
         if self._membership.has_actions:
             self._flush_soon()

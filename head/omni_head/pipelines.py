@@ -58,9 +58,10 @@ class Pipelines:
     def matching(self, model: str) -> list[Version]:
         return self._catalog.names.matching(model)
 
-    def version(self, name: str, id: str) -> Version | None:
-        """None unless that version is in use."""
-        return next((each for each in self._catalog.live if (each.name, each.id) == (name, id)), None)
+    def versions(self, name: str) -> list[Version]:
+        """The pipeline's versions in use, with the current one first. Empty if it has been removed."""
+        current = [each for each in self.current if each.name == name]
+        return current and current + [v for v in self._catalog.live if v.name == name and v not in current]
 
     def statuses(self) -> list[PipelineStatus]:
         """Also of pipelines that have been removed."""

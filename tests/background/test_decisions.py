@@ -7,24 +7,30 @@ from msgspec.structs import replace
 from omni_head.background import owned_job
 from omni_head.background.formats import (
     FORMAT,
+    OUTPUT,
+    REQUEST,
     End,
-    StoredStep,
+    Plan,
     Summary,
+    decode_batch,
     decode_checkpoints,
+    decode_request,
     encode_checkpoints,
     summary_of,
 )
-from omni_head.background.history import CHUNKS_AT_ONCE, Rendering
+from omni_head.background.history import CHUNKS_AT_ONCE, History, Rendering
 from omni_head.background.owned_job import LEASE_S, OUTAGE_S, Journal, OwnedJob, Phase
 from omni_head.background.takeovers import Takeovers, reason_to_end
 from omni_head.scheduling.saved import Saved, SavedRun
-from omni_head.store.records import Bounds, Lapsed, Record
+from omni_head.store.records import Append, Bounds, Lapsed, Record, Write
 from omni_head.store.tables import Tables
-from omni_pipeline import Chunk
+from omni_pipeline import Chunk, SamplingParams
 from omni_pipeline.errors import TimedOut, Unavailable
+from tests.head.script import Script
 from tests.simulation.background.client import Renderer
 
-SUMMARY = Summary(b"", "test", "v1", (StoredStep("only", (), "text"),), True, 0, 100, 1000)
+JOB = Script().job()
+SUMMARY = Summary(b"", Plan.of(JOB), True, 0, 100, 1000)
 PLACE = "jobs/test/default", "job"
 
 
@@ -36,12 +42,12 @@ class Owner:
     def __init__(self, spare_bytes=1 << 30):
         record, self.tables = Record(FORMAT, encode(SUMMARY), encode_checkpoints({})), Tables()
         lease = self.tables.put(0, *PLACE, record, Bounds(1, record.size + spare_bytes), None, LEASE_S)
-        self.job = OwnedJob(lease, SUMMARY, self, Journal(0), "v1", 0)
+        self.job = OwnedJob(lease, SUMMARY, self, Journal(0), 0)
         self.chunks, self.checkpoints = [], {}
 
     def save(self):
         chunks, self.chunks = self.chunks, []
-        return Saved(0, 0, [SavedRun("only", 0, chunks)], self.checkpoints)
+        return JOB, Saved(0, 0, [SavedRun("only", 0, chunks)], self.checkpoints)
 
     def close(self, *, goes_on):
         self.goes_on = goes_on
@@ -101,6 +107,32 @@ def test_a_job_that_its_heads_shutdown_has_failed_is_handed_over_all_the_same():
     assert owner.goes_on and owner.tables.claim(0, *PLACE, LEASE_S)
 
 
+def test_a_job_that_a_rollout_starts_over_on_other_stages_is_stored_as_it_runs():
+    old, new, owner = Script("a", then={}), Script("b"), Owner()
+    request = old.ask(params={"first": SamplingParams(seed=1)})
+    old.emit(request)
+    owner.save = lambda: old.scheduler.save(request.ticket, 0)
+    owner.tables.write(0, [Write(owner.job.lease, LEASE_S, [Append(REQUEST, 0, [b"as it was submitted"])])])
+    owner.write()
+    moved = new.ask(params={"first": SamplingParams(seed=2)})
+    owner.save = lambda: new.scheduler.save(moved.ticket, 0)
+    assert summary_of(owner.write()).plan == Plan.of(moved.job)
+    assert decode_request(owner.tables.read(0, *PLACE, REQUEST, 0).entries[-1]).params == moved.job.params
+    history = History()
+    for entry in owner.tables.read(0, *PLACE, OUTPUT, 0).entries:
+        for run in decode_batch(entry):
+            history.add(run)
+    assert history.runs()["first"].chunks == []
+
+
+def test_a_job_continues_on_a_version_that_is_only_sized_or_tuned_otherwise():
+    def fits(**keys):
+        return SUMMARY.plan.can_continue_on(Script(**keys).version)
+
+    assert fits(num_replicas=3, max_concurrency=7, top={"request_timeout_s": 5})
+    assert not (fits(model="other") or fits(default_sampling_params=SamplingParams(temperature=0)))
+
+
 def lapsed(key="job", version=FORMAT, **fields):
     return Lapsed(PLACE[0], key, Record(version, encode(replace(SUMMARY, **fields))))
 
@@ -133,8 +165,10 @@ def test_after_an_outage_holders_get_time_to_renew_but_a_released_job_is_taken()
 def test_the_long_output_of_a_job_that_does_not_stream_is_rendered_in_parts():
     texts = [str(number) for number in range(2 * CHUNKS_AT_ONCE + 5)]
     rendering = Rendering(Renderer("job", b"job"), replace(SUMMARY, is_streamed=False), -1)
-    assert not rendering.add([SavedRun("only", 0, [Chunk("thrown away")])])
-    assert not rendering.add([SavedRun("only", 0, list(map(Chunk, texts)), finish_reason="stop")])
+    assert not rendering.add([SavedRun("only", 0, [Chunk("thrown away")], output="text")])
+    assert not rendering.add(
+        [SavedRun("only", 0, list(map(Chunk, texts)), finish_reason="stop", output="text")]
+    )
     parts = [rendering.add(batch) for batch in rendering.held_batches(End(0))]
     assert len(parts) == 3
     assert [event.data[-1] for part in parts for event in part] == [*texts, "only"]

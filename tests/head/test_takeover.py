@@ -19,12 +19,12 @@ def test_a_stage_gets_the_seed_the_output_and_the_checkpoint_that_were_saved():
     old, new = Script("a"), Script("b")
     request = old.ask()
     old.emit(request, "one", progress=Progress(3, 9, b"state"))
-    continued = new.ask(saved=old.scheduler.save(request.ticket, 0))
+    continued = new.ask(saved=old.scheduler.save(request.ticket, 0)[1])
     [(_, submit)] = new.submits
     assert (submit.seed, submit.committed, submit.checkpoint) == (request.seed, [Chunk("one")], b"state")
     assert submit.is_rerun and story_of(continued, 1).outcome == "live"
     new.emit(continued, "two")
-    [run] = new.scheduler.save(continued.ticket, 0).runs
+    [run] = new.scheduler.save(continued.ticket, 0)[1].runs
     assert (run.start, run.chunks) == (1, [Chunk("two")])
 
 
@@ -33,7 +33,7 @@ def test_only_the_weights_that_began_an_answer_continue_it():
     old.join("a", revision="first")
     old.emit(request := old.ask())
     new.join("b", revision="second")
-    continued = new.ask(saved=old.scheduler.save(request.ticket, 0))
+    continued = new.ask(saved=old.scheduler.save(request.ticket, 0)[1])
     assert where(continued) is None
     new.join("c", revision="first")
     assert where(continued) == "c"
@@ -74,6 +74,6 @@ def test_a_stage_that_cannot_resume_starts_again_unless_something_made_from_it_w
         assert 'stage "first"' in str(request.error) and "cannot resume" in str(request.error)
     else:
         assert [submit.committed for _, submit in script.submits] == [[]]
-        assert [(run.start, run.chunks) for run in script.scheduler.save(request.ticket, 0).runs] == [
+        assert [(run.start, run.chunks) for run in script.scheduler.save(request.ticket, 0)[1].runs] == [
             (0, [])
         ] * 2

@@ -10,6 +10,7 @@ from omni_head.scheduling.lifecycle import Lifecycle
 from omni_head.scheduling.output_log import OutputLog
 from omni_head.store.records import Lease
 from omni_head.store.tables import Tables
+from omni_pipeline import OmniError
 from tests.simulation.background.world import JobWorld
 
 
@@ -84,7 +85,7 @@ def nothing(*_):
     return None
 
 
-BROKEN_STREAM = "contradicted|a gap or a repeat|two attempts is mixed|is not whole"
+BROKEN_STREAM = "contradicted|a gap or a repeat|two attempts is mixed|is not whole|already sent"
 PLANTED_BUGS = {
     "no fence": (Tables, "_write", ignore_the_fence, BROKEN_STREAM),
     "events are sent before they are stored": (OwnedJob, "next_write", send_before_storing, BROKEN_STREAM),
@@ -133,6 +134,6 @@ def test_a_planted_bug_is_caught(monkeypatch, bug):
     target, name, replacement, symptom = PLANTED_BUGS[bug]
     original = getattr(target, name)
     monkeypatch.setattr(target, name, lambda *args, **keywords: replacement(original, *args, **keywords))
-    with pytest.raises(AssertionError, match=symptom):
+    with pytest.raises((AssertionError, OmniError), match=symptom):
         for seed in range(1000):
             JobWorld(seed).run()

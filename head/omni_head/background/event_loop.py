@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from omni_head.background.host import Place, Work
@@ -23,13 +23,7 @@ class JobReply(Reply):
 
     def __init__(self, head: Head, on_news: Callable[[], None]) -> None:
         super().__init__(head)
-        self.job: Job
-        """As it was submitted: with earlier audio transcribed, and an uploaded voice's recording in it."""
         self._on_news = on_news
-
-    def submit(self, jobs: Sequence[Job], *, as_companions: bool = False) -> None:
-        self.job = jobs[0]
-        super().submit(jobs, as_companions=as_companions)
 
     def wake(self) -> None:
         super().wake()
@@ -40,7 +34,7 @@ class ReplyWork:
     def __init__(self, reply: Reply) -> None:
         self._reply = reply
 
-    def save(self) -> Saved | None:
+    def save(self) -> tuple[Job, Saved] | None:
         return self._reply.save() if self._reply.has_jobs else None
 
     @property
@@ -96,16 +90,10 @@ class LoopHost:
             if not waiters:
                 del self._waiters[place]
 
-    def version(self, pipeline: str, version_id: str) -> Version | None:
-        pipelines = self._head.pipelines
-        current = next((each for each in pipelines.current if each.name == pipeline), None)
-        return pipelines.version(pipeline, version_id) or current
+    def versions(self, pipeline: str) -> list[Version]:
+        return self._head.pipelines.versions(pipeline)
 
-    async def admit(self, place: Place, version: Version, job: Job) -> Work:
-        return (await self.submit(place, job))[2]
-
-    async def submit(self, place: Place, job: Job) -> tuple[Job, Version, Work]:
-        """Also returns the job as it was submitted, and the version that runs it."""
+    async def submit(self, place: Place, job: Job) -> Work:
         reply = JobReply(self._head, lambda: self._on_news(place)).for_tenant(job.tenant)
         if job.saved:
             reply.continues()
@@ -114,7 +102,7 @@ class LoopHost:
         except BaseException:
             reply.close()
             raise
-        return reply.job, reply.version, ReplyWork(reply)
+        return ReplyWork(reply)
 
     async def close(self) -> None:
         self._is_closed = True

@@ -1,10 +1,13 @@
 """How a job lies in the store.
 
 Its record's summary is a `Summary`, and its body has the stages' latest checkpoints. The log DESCRIPTION has
-the adapter's description, the log REQUEST has a `StoredRequest`, and each entry of the log OUTPUT is a batch:
-a list of the runs that have changed. A new field goes last and has a default; any other change raises FORMAT.
+the adapter's description. The last entry of the log REQUEST is its `StoredRequest`. Each entry of the log
+OUTPUT is a batch: a list of the runs that have changed.
+
+A new field goes last and has a default. Any other change raises FORMAT.
 """
 
+import functools
 from typing import Self
 
 import msgspec
@@ -16,8 +19,10 @@ from omni_head.scheduling.job import Ending, Job
 from omni_head.scheduling.saved import SavedRun
 from omni_head.store.records import Record
 from omni_pipeline import Prompt, SamplingParams, errors
-from omni_pipeline.config.spec import FinishReason, Modality, Pipeline
+from omni_pipeline.config.spec import FinishReason, Modality
+from omni_pipeline.config.versions import Version
 from omni_pipeline.errors import Aborted, OmniError, Unavailable
+from omni_pipeline.route import Route, Step
 from omni_wire.messages import Usage
 
 FORMAT = 1
@@ -37,6 +42,35 @@ class StoredStep(msgspec.Struct, frozen=True, array_like=True, gc=False):
     stage: str
     inputs: tuple[str, ...]
     output: Modality | None
+
+
+class Plan(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """The version that a job runs on, and its route there."""
+
+    pipeline: str
+    version: str
+    route: tuple[StoredStep, ...]
+    answers_digest: str
+    layout_digest: str
+
+    @classmethod
+    def of(cls, job: Job) -> Self:
+        route = tuple(StoredStep(step.stage.name, step.inputs, step.output) for step in job.route)
+        return cls(job.version.name, job.version.id, route, *_digests(job.version, route))
+
+    def can_continue_on(self, version: Version) -> bool:
+        has_stages = all(step.stage in version.pools for step in self.route)
+        return has_stages and _digests(version, self.route)[0] == self.answers_digest
+
+    def route_on(self, version: Version) -> Route:
+        return tuple(
+            Step(version.pipeline.stage(each.stage), each.inputs, each.output) for each in self.route
+        )
+
+
+@functools.lru_cache(256)
+def _digests(version: Version, route: tuple[StoredStep, ...]) -> tuple[str, str]:
+    return version.answers_digest(step.stage for step in route), version.layout_digest()
 
 
 class End(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -64,9 +98,7 @@ class Summary(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """Its times are Unix times."""
 
     label: bytes
-    pipeline: str
-    version: str
-    route: tuple[StoredStep, ...]
+    plan: Plan
     is_streamed: bool
     created_at: float
     deadline: float
@@ -106,8 +138,6 @@ class StoredRequest(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """What is left of a `Job` without its route, and with the seed that it was given."""
 
     seed: int
-    graph: dict[str, tuple[str, ...]]
-    """The inputs of every stage of its pipeline. Its route fits any version that has the same graph."""
     prompt: Prompt
     params: dict[str, SamplingParams]
     priority: int
@@ -116,13 +146,9 @@ class StoredRequest(msgspec.Struct, frozen=True, array_like=True, gc=False):
     wants_items: bool
 
     @classmethod
-    def of(cls, job: Job, seed: int, pipeline: Pipeline) -> Self:
+    def of(cls, job: Job, seed: int) -> Self:
         rest = job.priority, job.session_id, job.trace_headers, job.wants_items
-        return cls(seed, graph_of(pipeline), job.prompt, dict(job.params), *rest)
-
-
-def graph_of(pipeline: Pipeline) -> dict[str, tuple[str, ...]]:
-    return {stage.name: stage.inputs for stage in pipeline.stages}
+        return cls(seed, job.prompt, dict(job.params), *rest)
 
 
 def encode_checkpoints(checkpoints: dict[str, bytes]) -> bytes:

@@ -16,8 +16,11 @@ Place = tuple[str, str]
 class Work(Protocol):
     """A job's request in the scheduler."""
 
-    def save(self) -> Saved | None:
-        """None if the head has dropped the request, and so has only its outcome."""
+    def save(self) -> tuple[Job, Saved] | None:
+        """The job as it runs now, which a rollout may change, and its new output.
+
+        None if the head has dropped the request, and so has only its outcome.
+        """
 
     @property
     def outcome(self) -> Ending | OmniError | None:
@@ -47,8 +50,8 @@ class Host(Protocol):
     async def wait_for_change(self, place: Place, timeout_s: float) -> None:
         """Returns at the next `note_change`, or after the timeout."""
 
-    def version(self, pipeline: str, version_id: str) -> Version | None:
-        """That version if this head has it, or else the one that serves the pipeline now, if any does."""
+    def versions(self, pipeline: str) -> list[Version]:
+        """Those in use on this head, with the current one first."""
 
-    async def admit(self, place: Place, version: Version, job: Job) -> Work:
-        """Submits a job that another head began. Raises the reason if it is refused."""
+    async def submit(self, place: Place, job: Job) -> Work:
+        """Raises the reason if the job is refused."""

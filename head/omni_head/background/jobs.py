@@ -53,10 +53,10 @@ class BackgroundJobs:
         up loses its oldest jobs that have ended, and is not refused.
         """
         place = collection_of(kind, tenant), job.id
-        job, version, work = await self._host.submit(place, replace(job, playback=False, tenant=tenant))
+        work = await self._host.submit(place, replace(job, playback=False, tenant=tenant))
         try:
             summary = await self._runner.adopt(
-                place, job, version, work, description=description, label=label, keep_s=keep_s, evicts=evicts
+                place, work, description=description, label=label, keep_s=keep_s, evicts=evicts
             )
         except BaseException:
             work.close(goes_on=False)

@@ -12,11 +12,21 @@ import msgspec
 from msgspec.msgpack import encode
 from msgspec.structs import replace
 
-from omni_head.background.formats import OUTPUT, Batch, End, Summary, encode_checkpoints
+from omni_head.background.formats import (
+    OUTPUT,
+    REQUEST,
+    Batch,
+    End,
+    Plan,
+    StoredRequest,
+    Summary,
+    encode_checkpoints,
+)
 from omni_head.background.host import Work
-from omni_head.scheduling.job import Ending
+from omni_head.scheduling.job import Ending, Job
 from omni_head.scheduling.saved import Saved, SavedRun
 from omni_head.store.records import Append, Lease, Write, Written
+from omni_pipeline.config.versions import Version
 from omni_pipeline.errors import OmniError, Overloaded, Unavailable
 
 LEASE_S = 3.0
@@ -45,15 +55,14 @@ class Journal(msgspec.Struct, frozen=True, gc=False):
     runs: Sequence[SavedRun] = ()
     """What those add up to."""
     checkpoints: dict[str, bytes] = {}
+    requests: int = 1
+    """How many entries the log REQUEST has."""
     description: bytes | None = None
     """Kept if it is small, so that readers on this head need not ask the store."""
 
 
 class OwnedJob:
-    def __init__(
-        self, lease: Lease, summary: Summary, work: Work, journal: Journal, version: str, now: float
-    ) -> None:
-        """If `work` runs on another version than the summary's, the first write replaces all output."""
+    def __init__(self, lease: Lease, summary: Summary, work: Work, journal: Journal, now: float) -> None:
         self.lease, self.summary, self.phase = lease, summary, Phase.RUNNING
         self.length = journal.length
         """How many batches the store has acknowledged."""
@@ -61,13 +70,15 @@ class OwnedJob:
         self.stored_end: End | None = None
         self._recent: deque[Batch] = deque(maxlen=_RECENT_BATCHES)
         self._work: Work | None = work
-        self._version, self._size, self._checkpoints = version, journal.size, journal.checkpoints
+        self._size, self._checkpoints = journal.size, journal.checkpoints
+        self._requests = journal.requests
+        self._version: Version | None = None
         self._runs = {run.stage: _after(run) for run in journal.runs}
         self._taken_at = self._renewed_at = self._sent_at = now
         self._pending: Write | None = None
         self._pending_batch: Batch | None = None
         self._is_in_flight = False
-        self._last_saved: Saved | None = None
+        self._last_saved: tuple[Job, Saved] | None = None
         self._outcome: Ending | OmniError | None = None
 
     def holds_lease(self, now: float) -> bool:
@@ -139,18 +150,24 @@ class OwnedJob:
 
     def _new_write(self, now: float, unix_time: float) -> Write | None:
         if self._work is None:
-            saved, outcome = self._last_saved, self._outcome
+            save, outcome = self._last_saved, self._outcome
         else:
-            saved, outcome = self._work.save(), self._work.outcome
-        batch = self._changes(saved.runs) if saved else []
-        entry = encode(batch)
-        if self._size + len(entry) > MAX_JOB_BYTES:
+            save, outcome = self._work.save(), self._work.outcome
+        summary, body, batch, appends = self.summary, None, [], []
+        if save:
+            job, saved = save
+            batch, body = self._changes(saved.runs), self._new_checkpoints(saved.checkpoints)
+            summary = self._next_summary(job, batch, now)
+            if summary.plan.route != self.summary.plan.route:  # Its parameters may now be other stages'.
+                appends.append(Append(REQUEST, self._requests, [encode(StoredRequest.of(job, saved.seed))]))
+                self._requests += 1
+        # Even an empty batch is appended, since the store tells a late copy of a write by its offset.
+        appends.append(Append(OUTPUT, self.length, [encode(batch)]))
+        if (size := self._size + sum(len(append.entries[0]) for append in appends)) > MAX_JOB_BYTES:
             problem = (
                 f"this job's input and output take over {MAX_JOB_BYTES >> 20} MiB, the most that is stored"
             )
             return self._failure(Overloaded(problem, can_retry=False), unix_time)
-        summary = self._next_summary(batch, now) if saved else self.summary
-        body = self._new_checkpoints(saved.checkpoints) if saved else None
         lease_s: float | None = LEASE_S
         ttl_s = None
         if outcome is not None:
@@ -160,10 +177,9 @@ class OwnedJob:
             self.phase, lease_s, summary = Phase.RELEASING, 0, replace(summary, is_released=True)
         elif not batch and body is None and summary is self.summary:
             return None
-        # Even an empty batch is appended, since the store tells a late copy of a write by its offset.
         new_summary = None if summary is self.summary else encode(summary)
-        self.summary, self._pending_batch, self._size = summary, batch, self._size + len(entry)
-        return Write(self.lease, lease_s, [Append(OUTPUT, self.length, [entry])], new_summary, body, ttl_s)
+        self.summary, self._pending_batch, self._size = summary, batch, size
+        return Write(self.lease, lease_s, appends, new_summary, body, ttl_s)
 
     def _failure(self, error: OmniError, unix_time: float) -> Write:
         """A write that ends the job, and for which the store needs no room."""
@@ -172,8 +188,13 @@ class OwnedJob:
         return closing_write(self.lease, self.summary)
 
     def _changes(self, runs: list[SavedRun]) -> Batch:
+        """A stage that has left the job's route is emptied."""
+        latest = {stage: SavedRun(stage, output=run.output) for stage, run in self._runs.items()}
+        latest.update((run.stage, run) for run in runs)
         batch = [
-            run for run in runs if run.chunks or run != (self._runs.get(run.stage) or SavedRun(run.stage))
+            run
+            for stage, run in latest.items()
+            if run.chunks or run != (self._runs.get(stage) or SavedRun(stage, output=run.output))
         ]
         for run in batch:
             self._runs[run.stage] = _after(run)
@@ -187,7 +208,7 @@ class OwnedJob:
         self._checkpoints = checkpoints
         return encode_checkpoints(checkpoints)
 
-    def _next_summary(self, batch: Batch, now: float) -> Summary:
+    def _next_summary(self, job: Job, batch: Batch, now: float) -> Summary:
         """The same object if nothing has changed."""
         summary, has_advanced = self.summary, False
         for run in batch:
@@ -196,8 +217,9 @@ class OwnedJob:
                 progress = min(run.progress.done / run.progress.total, 1.0)
                 if progress > summary.progress:
                     summary, has_advanced = replace(summary, progress=progress), True
-        if summary.version != self._version:
-            summary = replace(summary, version=self._version)
+        if job.version is not self._version:
+            self._version, plan = job.version, Plan.of(job)
+            summary = summary if plan == summary.plan else replace(summary, plan=plan)
         if batch and not summary.has_begun:
             summary = replace(summary, has_begun=True)
         if summary.strikes and (has_advanced or now - self._taken_at >= PROBATION_S):

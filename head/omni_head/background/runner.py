@@ -3,13 +3,12 @@
 from msgspec.msgpack import encode
 
 from omni_head.background.archive import Archive
-from omni_head.background.formats import StoredRequest, StoredStep, Summary
+from omni_head.background.formats import Plan, StoredRequest, Summary
 from omni_head.background.host import Host, Place, Work
 from omni_head.background.owned_job import Journal, OwnedJob, Phase
 from omni_head.background.successor import Successor
-from omni_head.scheduling.job import Job, time_limit_s
+from omni_head.scheduling.job import time_limit_s
 from omni_head.store.records import Write, Written
-from omni_pipeline.config.versions import Version
 from omni_pipeline.errors import Unavailable
 
 TICK_S = 0.5
@@ -36,8 +35,6 @@ class Runner:
     async def adopt(
         self,
         place: Place,
-        job: Job,
-        version: Version,
         work: Work,
         *,
         description: bytes,
@@ -46,17 +43,17 @@ class Runner:
         evicts: bool = False,
     ) -> Summary:
         """Stores a job that has no output yet. If this raises, the caller must close `work`."""
-        saved, pipeline, now = work.save(), version.pipeline, self._host.now()
-        assert saved is not None
-        route = tuple(StoredStep(step.stage.name, step.inputs, step.output) for step in job.route)
+        first_save, now = work.save(), self._host.now()
+        assert first_save is not None
+        job, saved = first_save
         created_at = self._host.unix_time() - saved.age_s
-        deadline = created_at + time_limit_s(pipeline, job.timeout_s)
-        summary = Summary(label, pipeline.name, version.id, route, job.stream, created_at, deadline, keep_s)
-        request = encode(StoredRequest.of(job, saved.seed, pipeline))
+        deadline = created_at + time_limit_s(job.version.pipeline, job.timeout_s)
+        summary = Summary(label, Plan.of(job), job.stream, created_at, deadline, keep_s)
+        request = encode(StoredRequest.of(job, saved.seed))
         lease = await self.archive.create(place, summary, description, request, evicts=evicts)
         kept = description if len(description) <= _KEPT_DESCRIPTION_BYTES else None
         journal = Journal(len(description) + len(request), description=kept)
-        self._add(OwnedJob(lease, summary, work, journal, version.id, now))
+        self._add(OwnedJob(lease, summary, work, journal, now))
         return summary
 
     def note_news(self, place: Place) -> None:

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.msgpack import encode
 from msgspec.structs import replace
 
-from omni_head.background.archive import JOBS, Archive, tenant_of
+from omni_head.background.archive import JOBS, Archive, not_found, tenant_of
 from omni_head.background.formats import (
     OUTPUT,
     REQUEST,
@@ -17,7 +17,6 @@ from omni_head.background.formats import (
     decode_batch,
     decode_checkpoints,
     decode_request,
-    graph_of,
     summary_of,
 )
 from omni_head.background.history import History
@@ -29,7 +28,6 @@ from omni_head.scheduling.saved import Saved, SavedRun
 from omni_head.store.records import Lease, Write, Written
 from omni_pipeline.config.versions import Version
 from omni_pipeline.errors import NotFound, OmniError, Overloaded, StageFailed, Unavailable
-from omni_pipeline.route import Step
 
 log = logging.getLogger(__name__)
 
@@ -75,9 +73,9 @@ class Successor:
             self.scan()
 
     def _fit(self, summary: Summary) -> Fit:
-        if (version := self._host.version(summary.pipeline, summary.version)) is None:
+        if not (versions := self._host.versions(summary.plan.pipeline)):
             return "no pipeline"
-        return "same version" if version.id == summary.version else "other version"
+        return "same version" if any(map(summary.plan.can_continue_on, versions)) else "other version"
 
     async def _scan(self) -> None:
         try:
@@ -138,8 +136,9 @@ class Successor:
 
     async def _read(self, lease: Lease, summary: Summary, body: bytes) -> tuple[StoredRequest, Journal]:
         place, history = (lease.collection, lease.key), History()
-        request = await self._archive.only_entry(place, REQUEST)
-        length, size, renewed_at = 0, len(request), self._host.now()
+        if not (requests := [each async for page in self._archive.pages(place, REQUEST) for each in page]):
+            raise not_found(place)
+        length, size, renewed_at = 0, sum(map(len, requests)), self._host.now()
         async for entries in self._archive.pages(place, OUTPUT):
             for entry in entries:
                 length, size = length + 1, size + len(entry)
@@ -148,22 +147,27 @@ class Successor:
             if self._host.now() - renewed_at > LEASE_S / 3:
                 renewed_at = self._host.now()
                 await self._store.write([Write(lease, LEASE_S)])
-        runs = [history.run(step.stage) for step in summary.route]
-        return decode_request(request), Journal(size, length, runs, decode_checkpoints(body))
+        journal = Journal(
+            size, length, list(history.runs().values()), decode_checkpoints(body), len(requests)
+        )
+        return decode_request(requests[-1]), journal
 
     async def _admit(self, lease: Lease, summary: Summary, request: StoredRequest, journal: Journal) -> None:
-        host, runs, checkpoints = self._host, list(journal.runs), journal.checkpoints
-        if (version := host.version(summary.pipeline, summary.version)) is None:
-            raise Unavailable(f'this head no longer has pipeline "{summary.pipeline}"')
-        if version.id != summary.version:
-            _check_can_start_again(summary, request, runs, version)
-            runs, checkpoints = [SavedRun(run.stage) for run in runs], {}
+        host, plan = self._host, summary.plan
+        if not (versions := host.versions(plan.pipeline)):
+            raise Unavailable(f'this head no longer has pipeline "{plan.pipeline}"')
+        if version := next(filter(plan.can_continue_on, versions), None):
+            stored, checkpoints = {run.stage: run for run in journal.runs}, journal.checkpoints
+        else:
+            _check_can_start_again(summary, journal, version := versions[0])
+            stored, checkpoints = {}, {}
+        runs = [stored.get(step.stage) or SavedRun(step.stage) for step in plan.route]
         job = Job(
             id=lease.key,
             prompt=request.prompt,
             version=version,
             keeps_version=True,
-            route=tuple(Step(version.pipeline.stage(s.stage), s.inputs, s.output) for s in summary.route),
+            route=plan.route_on(version),
             params=request.params,
             stream=summary.is_streamed,
             priority=request.priority,
@@ -175,30 +179,25 @@ class Successor:
             tenant=tenant_of(lease.collection),
             saved=Saved(request.seed, max(host.unix_time() - summary.created_at, 0), runs, checkpoints),
         )
-        work = await host.admit((lease.collection, lease.key), version, job)
+        work = await host.submit((lease.collection, lease.key), job)
         log.info("job %s continues on this head", lease.key)
-        self._on_taken(OwnedJob(lease, summary, work, journal, version.id, host.now()))
+        self._on_taken(OwnedJob(lease, summary, work, journal, host.now()))
 
     async def _fail(self, lease: Lease, summary: Summary, error: OmniError) -> None:
         log.warning("job %s cannot be continued: %s", lease.key, error)
         await self._store.write([closing_write(lease, summary.ended(error, self._host.unix_time()))])
 
 
-def _check_can_start_again(
-    summary: Summary, request: StoredRequest, runs: list[SavedRun], version: Version
-) -> None:
+def _check_can_start_again(summary: Summary, journal: Journal, version: Version) -> None:
     """Raises StageFailed unless the job may start from nothing on another version of its pipeline."""
-    was_sent = any(
-        step.output and (run.chunks or run.finish_reason)
-        for step, run in zip(summary.route, runs, strict=True)
-    )
-    if summary.is_streamed and was_sent:
+    plan = summary.plan
+    if summary.is_streamed and any(run.output and (run.chunks or run.finish_reason) for run in journal.runs):
         why = "part of its output has been sent"
-    elif graph_of(version.pipeline) != request.graph:
+    elif version.layout_digest() != plan.layout_digest:
         why = "the new version has other stages"
     else:
         return
     raise StageFailed(
-        f'this job lost its head, and version {summary.version} of pipeline "{summary.pipeline}", on which '
-        f"it began, is gone; it cannot start again, because {why}"
+        f'this job lost its head, and version {plan.version} of pipeline "{plan.pipeline}", on which it '
+        f"began, is gone; it cannot start again, because {why}"
     )

@@ -33,7 +33,7 @@ class Renderer(Protocol):
     def begin(self) -> list[bytes]: ...
 
     def render(self, deliveries: list[Delivery]) -> list[bytes]:
-        """The pipeline may be gone by now, so of a delivery's stage only the name is known."""
+        """The pipeline may be gone by now, so a delivery's step has only its output and its stage's name."""
 
     def end(self, outcome: Ending | OmniError, at: float) -> Result:
         """A cancelled job ends with Aborted. `at` is a Unix time."""

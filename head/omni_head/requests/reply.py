@@ -159,7 +159,7 @@ class Reply:
         """Returns the output that has arrived since the last call, without waiting."""
         return self.head.take(self._ticket, False)
 
-    def save(self) -> Saved:
+    def save(self) -> tuple[Job, Saved]:
         """Like `take`, for a reply with one job, but with all that another head needs to continue it."""
         return self.head.save(self._ticket)
 

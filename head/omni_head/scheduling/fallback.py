@@ -97,5 +97,5 @@ class Fallback:
 
 def _is_bound(request: Request, now: float) -> bool:
     """The request must end on the version that it is on."""
-    has_output = any(run.log.taken or run.log.saved or run.log.is_end_taken for run in request.runs.values())
+    has_output = any(run.log.taken or run.log.is_end_taken for run in request.runs.values())
     return has_output or request.job.keeps_version or now >= request.deadline

@@ -9,6 +9,8 @@ Every attempt leaves through `detach`, and every request through `end`.
 import itertools
 from random import Random
 
+from msgspec.structs import replace
+
 from omni_head.fleet.membership import Membership
 from omni_head.fleet.pool import StagePool
 from omni_head.fleet.replica_state import ReplicaState
@@ -143,6 +145,8 @@ class Lifecycle:
     def inherit(self, request: Request, seed: int, age_s: float) -> None:
         """The request began on another head, which chose its seed, and started the clock of its deadline."""
         request.seed = seed
+        # From here on it is like any other request, which a rollout may start over.
+        request.job = replace(request.job, saved=None, keeps_version=False)
         request.deadline -= age_s
         request.ticket.opened_at -= age_s
 

@@ -3,7 +3,7 @@
 import msgspec
 
 from omni_pipeline import Chunk, Progress
-from omni_pipeline.config.spec import FinishReason, Recovery
+from omni_pipeline.config.spec import FinishReason, Modality, Recovery
 from omni_wire.messages import Usage
 
 
@@ -28,6 +28,8 @@ class SavedRun(msgspec.Struct, frozen=True, array_like=True, gc=False):
     finish_reason: FinishReason | None = None
     """None until the stage has finished."""
     usage: Usage | None = None
+    output: Modality | None = None
+    """What the caller receives from the stage."""
 
 
 class Saved(msgspec.Struct, frozen=True, gc=False):

@@ -64,11 +64,15 @@ class Scheduler:
             takeover.restore(ticket.requests[0], saved, self.lifecycle, now)
         self._dispatch(now)
 
-    def save(self, ticket: Ticket, now: float) -> Saved:
-        """What the ticket's one request has done since the last call. Its caller has then had that output."""
-        saved = takeover.save(ticket.requests[0], self.lifecycle, now)
-        self.take(ticket, False, now)
-        return saved
+    def save(self, ticket: Ticket, now: float) -> tuple[Job, Saved]:
+        """The ticket's one job as it runs now, and what it has done since the last call.
+
+        Its caller has then had that output.
+        """
+        request = ticket.requests[0]
+        saved = takeover.save(request, self.lifecycle, now)
+        self.take(ticket, True, now)
+        return request.job, saved
 
     def feed(self, ticket: Ticket, piece: Chunk | None, now: float) -> None:
         self.intake.feed(ticket, piece, now)

@@ -18,8 +18,8 @@ def save(request: Request, lifecycle: Lifecycle, now: float) -> Saved:
         log, done = run.log, run.done
         start, chunks = log.take_unsaved()
         reason, usage = (done.finish_reason, done.usage) if done else (None, None)
-        maker = _maker(run, lifecycle)
-        runs.append(SavedRun(name, start, chunks, log.weight, log.progress, maker, reason, usage))
+        maker, output = _maker(run, lifecycle), run.step.output
+        runs.append(SavedRun(name, start, chunks, log.weight, log.progress, maker, reason, usage, output))
         if log.checkpoint and not done:
             checkpoints[name] = log.checkpoint
     return Saved(request.seed, now - request.ticket.opened_at, runs, checkpoints)

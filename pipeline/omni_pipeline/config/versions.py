@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
 import msgspec
@@ -79,6 +80,18 @@ class Version:
         top = _keys_set(pipeline, tuple(key for key in PipelineSpec.__struct_fields__ if key != "stages"))
         stages = [_keys_set(stage, StageSpec.__struct_fields__) for stage in pipeline.stages]
         self.id = _digest([top, stages, [each.version.code for each in self.pools.values()]])[:8]
+
+    def answers_digest(self, stages: Iterable[str]) -> str:
+        """Equal for versions in which these stages answer alike, however they are sized or tuned."""
+        specs = [self.pipeline.stage(name) for name in stages]
+        versions = [self.pools[stage.name].version for stage in specs]
+        keys = [_keys_set(stage, ("name", "inputs", "default_sampling_params")) for stage in specs]
+        return _digest([keys, [(each.model, each.code) for each in versions]])
+
+    def layout_digest(self) -> str:
+        """Equal for versions that give a request the same route."""
+        keys = "name", "inputs", "accepts", "produces", "final_output_type", "input_sample_rate"
+        return _digest([_keys_set(stage, keys) for stage in self.pipeline.stages])
 
     def __repr__(self) -> str:
         return f"<version {self.id} of {self.name}>"

@@ -1,9 +1,12 @@
 """A client that starts one job and reads it, on one head after another."""
 
+from msgspec.structs import replace
+
 from omni_head.background.archive import collection_of
 from omni_head.background.reader import Reader
 from omni_head.background.values import Result
 from omni_pipeline.errors import NotFound, OmniError, Overloaded, Unavailable
+from omni_pipeline.route import route_to_every_output
 from tests.simulation.head import ATTEMPT_MARK
 
 
@@ -71,12 +74,11 @@ class Client:
         return None
 
     async def _start(self, head):
-        job, work = self.job, None
+        route = route_to_every_output(head.version.pipeline, "text")
+        job, work = replace(self.job, version=head.version, route=route), None
         try:
-            work = head.submit_job(self.place, job)
-            await head.runner.adopt(
-                self.place, job, head.own_version, work, description=job.id.encode(), label=b"", keep_s=1e6
-            )
+            work = await head.submit(self.place, job)
+            await head.runner.adopt(self.place, work, description=job.id.encode(), label=b"", keep_s=1e6)
         except (Overloaded, Unavailable):
             if work:
                 work.close(goes_on=False)

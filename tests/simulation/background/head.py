@@ -33,7 +33,7 @@ class JobHead(Head):
     def __init__(self, world):
         super().__init__(world)
         self.membership.heartbeat_s, self.membership.large_fleet = 1, 0  # Idle links then cost little.
-        self.own_version, self.store = world.version, StoreClient(world.job_store, self)
+        self.release, self.store = world.release, StoreClient(world.job_store, self)
         self.works, self._waiters = {}, {}
         self.runner = Runner(self, takes_over=True)
 
@@ -45,16 +45,6 @@ class JobHead(Head):
                 self.runner.note_news(work.place)
         if self.runner.is_leaving and not (self.runner.jobs or self.runner.successor.is_taking or self.works):
             self.kill()
-
-    def submit_job(self, place, job):
-        if self.runner.is_leaving:
-            raise Unavailable("this head is shutting down")
-        ticket = Ticket(self.clock.now)
-        # The imitated engine puts the id in its output, which so shows the version that made it.
-        self.scheduler.submit(ticket, [replace(job, id=job.id + self.own_version.id)], False, self.clock.now)
-        self.works[ticket] = Work(self, place, ticket)
-        self.world.on_admitted(self, job)
-        return self.works[ticket]
 
     # Host
 
@@ -91,8 +81,15 @@ class JobHead(Head):
 
         return Wait(begin)
 
-    def version(self, pipeline, version_id):
-        return self.own_version
+    def versions(self, pipeline):
+        return [self.version]
 
-    async def admit(self, place, version, job):
-        return self.submit_job(place, job)
+    async def submit(self, place, job):
+        if self.runner.is_leaving:
+            raise Unavailable("this head is shutting down")
+        ticket = Ticket(self.clock.now)
+        # The imitated engine puts the id in its output, which so shows the version that made it.
+        self.scheduler.submit(ticket, [replace(job, id=job.id + self.release)], False, self.clock.now)
+        self.works[ticket] = Work(self, place, ticket)
+        self.world.on_admitted(self, job)
+        return self.works[ticket]

@@ -3,7 +3,6 @@
 import itertools
 from collections import Counter
 from random import Random
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -28,11 +27,6 @@ CALM_S = 120
 TAKEOVER_S, HAND_OVER_S = 5, 1
 HEAD_FAULTS = ("kill", "kill", "freeze", "freeze", "cut", "drain", "upgrade")
 OTHER_FAULTS = ("store away", "store flaky", "store flaky", "replica")
-
-
-class Version(NamedTuple):
-    id: str
-    pipeline: Pipeline
 
 
 class JobReplica(Replica):
@@ -69,7 +63,7 @@ class JobWorld:
         self.random, self.clock = Random(seed), Clock()
         self.pipeline = self._random_pipeline()
         self.route = route_to_every_output(self.pipeline, "text")
-        self.version = Version("v1", self.pipeline)
+        self.release = "v1"
         self.faults = self.random.choices(
             HEAD_FAULTS + OTHER_FAULTS, k=self.random.choice([1, 1, 1, 2, 2, 4])
         )
@@ -139,7 +133,7 @@ class JobWorld:
     def _client(self, number):
         random, name = self.random, f"r{number}"
         params = {"a": SamplingParams(max_tokens=random.choice([2, 4, 4, 8]))}
-        job = Job(name, Prompt(text=name), self.route, params, stream=random.random() < 0.75, playback=False)
+        job = Job(name, Prompt(text=name), None, (), params, stream=random.random() < 0.75, playback=False)
         client, began_at = Client(self, job), 0.03 + random.random() * 0.2
         self.clock.at(began_at, client.start)
         if (chance := random.random()) < 0.15:
@@ -174,7 +168,7 @@ class JobWorld:
             case "drain":
                 head.do(head.runner.hand_over)
             case "upgrade":
-                self.version = Version("v2", self.pipeline)
+                self._upgrade()
                 for each in self.heads:
                     each.do(each.runner.hand_over)
             case "store away":
@@ -185,6 +179,13 @@ class JobWorld:
                 replica = random.choice([each for each in self.replicas.values() if each.alive])
                 replica.kill()
                 self._add_replica(replica.stage)
+
+    def _upgrade(self):
+        """New heads get another version. If only a limit differs, jobs continue on it."""
+        first, *rest = self.pipeline.stages
+        if self.random.random() < 0.6:
+            self.release, first = "v2", replace(first, default_sampling_params=SamplingParams(temperature=0))
+        self.pipeline = replace(self.pipeline, stages=(replace(first, max_queue=99), *rest))
 
     def _expect_takeover(self, head, fault, until):
         if len(self.faults) > 1 or self.poison or self.pipeline.max_requests < len(self.clients):
@@ -249,7 +250,7 @@ class JobWorld:
             assert job.id == self.poison or len(self.faults) >= 2, f"an innocent job struck out: {outcome}"
             return "struck out"
         if "cannot start again" in str(outcome):
-            assert "upgrade" in self.faults and output, repr(outcome)
+            assert self.release == "v2" and output, repr(outcome)
             return "version gone"
         assert 'recovery is "restart"' in str(outcome), repr(outcome)
         assert (job.stream and output) or "another head" not in str(outcome), repr(outcome)
