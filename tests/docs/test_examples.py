@@ -166,7 +166,7 @@ async def test_responses_and_a_video(cluster):
     # Nothing listens on the second port, so the recipe must go back to the first.
     program = (RESPOND.text + RESUME.text + VIDEO.text).replace("8000", str(head.port))
     log = await python(cluster, program.replace("8001", str(free_port())))
-    assert log.count(counting(5)) == 2 and "\ncompleted" in log
+    assert log.count(counting(5)) == 2 and "\nincomplete" in log  # It stops at max_tokens.
     assert b"a kite" in (cluster.folder / "kite.mp4").read_bytes()
 
 

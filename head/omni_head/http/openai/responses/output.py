@@ -20,15 +20,15 @@ class Events:
         self._count += 1
 
     @staticmethod
-    def template(name: str, fields: Json) -> bytes:
-        """For `add_deltas`. Deltas differ only in their text and number, so the rest is encoded once."""
+    def delta_start(name: str, fields: Json) -> bytes:
+        """For `add_deltas`. Deltas differ only in their number and text, so the rest is encoded once."""
         fixed = _encode({"type": f"response.{name}"} | fields)[:-1]
-        start = b"event: response.%b\ndata: %b" % (name.encode(), fixed)
-        return start.replace(b"%", b"%%") + b',"sequence_number":%d,"delta":%b}\n\n'
+        return b'event: response.%b\ndata: %b,"sequence_number":' % (name.encode(), fixed)
 
-    def add_deltas(self, template: bytes, texts: list[str]) -> None:
+    def add_deltas(self, start: bytes, texts: list[str]) -> None:
+        numbered = enumerate(texts, self._count)
         self._pending += [
-            template % (number, _encode(text)) for number, text in enumerate(texts, self._count)
+            b'%b%d,"delta":%b}\n\n' % (start, number, _encode(text)) for number, text in numbered
         ]
         self._count += len(texts)
 
@@ -48,14 +48,14 @@ class OutputItem:
         self._events, self._id, self._index = events, id, index
         self._pieces: list[str] = []
         self.status = "in_progress"
-        self._delta = Events.template(f"{self._stream}.delta", self._delta_fields())
+        self._delta_start = Events.delta_start(f"{self._stream}.delta", self._delta_fields())
 
     def open(self) -> None:
         self._events.add("output_item.added", {"output_index": self._index, "item": self._shown(None)})
 
     def extend(self, texts: list[str]) -> None:
         self._pieces += texts
-        self._events.add_deltas(self._delta, texts)
+        self._events.add_deltas(self._delta_start, texts)
 
     def close(self, status: str) -> None:
         self.status, self._pieces = status, ["".join(self._pieces)]

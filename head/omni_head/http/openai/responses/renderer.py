@@ -51,12 +51,18 @@ class ResponseRenderer:
 
     def render(self, deliveries: list[Delivery]) -> list[bytes]:
         for delivery in deliveries:
-            chunks = delivery.chunks
-            if self._message and not any(c.logprobs or c.tool_calls or c.reasoning for c in chunks):
-                self._message.extend([chunk.text for chunk in chunks if chunk.text])
-            else:
-                for chunk in chunks:
+            texts: list[str] = []
+            for chunk in delivery.chunks:
+                # Most chunks only add text to the open message, and those are rendered together.
+                if not self._message or chunk.logprobs or chunk.tool_calls or chunk.reasoning:
+                    if self._message:
+                        self._message.extend(texts)
+                        texts = []
                     self._add(chunk)
+                elif chunk.text:
+                    texts.append(chunk.text)
+            if self._message:
+                self._message.extend(texts)
         return self._events.take()
 
     def end(self, outcome: Ending | OmniError, at: float) -> Result:
