@@ -16,7 +16,7 @@ from omni_head.http.openai.envelope import Json, metrics
 from omni_head.http.openai.responses import ids
 from omni_head.http.openai.responses.body import ResponseBody
 from omni_head.http.openai.responses.history import History
-from omni_head.http.openai.responses.items import Item, Reference, read_item
+from omni_head.http.openai.responses.items import Item, Reference, read_item, read_stored
 from omni_head.http.openai.responses.messages import ChatMessages
 from omni_head.http.openai.responses.renderer import ResponseRenderer, failure_fields
 from omni_head.http.openai.responses.routes import follow, stored_responses
@@ -65,15 +65,20 @@ async def _read_input(exchange: Exchange, body: ResponseBody) -> tuple[list[Raw]
     own, parsed = await exchange.compute(parse)
     history = History(stored_responses(exchange), exchange.reply)
     earlier = await history.conversation(body.previous_response_id) if body.previous_response_id else []
-    placed = [("previous_response_id", item) for item in earlier]
     for index, item in enumerate(parsed):
-        place = f"input[{index}]"
-        while isinstance(item, Reference):
-            own[index] = await history.item(item, place)
-            item = read_item(own[index], place)
-        placed.append((place, item))
+        if isinstance(item, Reference):
+            own[index] = await history.item(item, f"input[{index}]")
     exchange.count_input(history.size)
-    return own, await exchange.compute(ChatMessages, body.instructions, placed)
+
+    def convert() -> ChatMessages:
+        placed = [("previous_response_id", item) for item in earlier]
+        for index, item in enumerate(parsed):
+            placed.append(
+                (f"input[{index}]", read_stored(own[index]) if isinstance(item, Reference) else item)
+            )
+        return ChatMessages(body.instructions, placed)
+
+    return own, await exchange.compute(convert)
 
 
 async def _start_in_background(exchange: Exchange, job: Job, turn: Turn) -> web.StreamResponse:

@@ -9,7 +9,7 @@ from msgspec import Raw
 
 from omni_head.http.errors import PreviousResponseNotFound
 from omni_head.http.openai.responses import ids
-from omni_head.http.openai.responses.items import MAX_ITEMS, Item, Reference, read_item, type_of
+from omni_head.http.openai.responses.items import MAX_ITEMS, Item, Reference, read_stored, type_of
 from omni_head.http.openai.responses.turn import Turn
 from omni_head.http.request_body import SMALL_BYTES
 from omni_head.requests.reply import Reply
@@ -41,8 +41,8 @@ class ReadTurn:
         response = msgspec.json.decode(turn.response, type=_Response)
         self.id, self.previous_id = response.id, response.previous_response_id
         self.has_ended = response.status not in ("queued", "in_progress")
-        self.input = [_stored_item(each) for each in turn.input]
-        self.output = [_stored_item(each) for each in response.output]
+        self.input = [read_stored(each) for each in turn.input]
+        self.output = [read_stored(each) for each in response.output]
         self.by_id = {item.id: data for item, data in zip(self.output, response.output, strict=True)}
         """Only by the ids that a head makes, since no other id leads to this turn."""
         for index, (item, data) in enumerate(zip(self.input, turn.input, strict=True)):
@@ -126,12 +126,6 @@ class History:
         if self.size > MAX_BYTES:
             raise _too_long(f"{MAX_BYTES >> 20} MiB", param)
         self._reply.hold(size)
-
-
-def _stored_item(data: Raw) -> Item:
-    item = read_item(data, "a stored item")
-    assert not isinstance(item, Reference)
-    return item
 
 
 def _too_long(limit: str, param: str) -> InvalidRequest:

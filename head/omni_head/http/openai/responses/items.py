@@ -124,6 +124,13 @@ def read_item(data: msgspec.Raw, place: str) -> Item | Reference:
     return item
 
 
+def read_stored(data: msgspec.Raw) -> Item:
+    """References are resolved before an item is stored."""
+    item = read_item(data, "a stored item")
+    assert not isinstance(item, Reference)
+    return item
+
+
 def type_of(item: Item) -> str:
     return str(item.__struct_config__.tag)
 
