@@ -12,8 +12,6 @@ from tests.docs.manual import block
 
 HERE = Path(__file__).parent
 RECIPES = {"agents": block("responses", "from agents"), "litellm": block("responses", "litellm.responses")}
-MODEL = "gpt-5.1"
-"""For OpenAI's own model names, openai-agents adds settings unasked."""
 OFFLINE = {
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
@@ -25,14 +23,15 @@ OFFLINE = {
 @pytest.fixture(scope="module")
 def head(module_cluster):
     stage = {"name": "think", "engine": f"{HERE / 'stages.py'}:AnswersInJson"}
-    return asyncio.run(module_cluster.head(module_cluster.pipeline(stage, name=MODEL), up=1))
+    return asyncio.run(
+        module_cluster.head(module_cluster.pipeline(stage, name="chat", aliases=["gpt-*"]), up=1)
+    )
 
 
 @pytest.mark.parametrize("client", RECIPES)
 async def test_a_function_and_structured_output_whole_and_streamed(cluster, head, client):
     recipe = cluster.folder / "recipe.py"
-    text = RECIPES[client].text.replace('chat"', f'{MODEL}"')
-    recipe.write_text(text.replace("localhost:8000", f"127.0.0.1:{head.port}"))
+    recipe.write_text(RECIPES[client].text.replace("localhost:8000", f"127.0.0.1:{head.port}"))
     process = cluster.start(PYTHON, HERE / "drivers" / f"responses_with_{client}.py", recipe, env=OFFLINE)
     await until(lambda: process.poll() is not None, PATIENCE_S)
     assert process.returncode == 0

@@ -21,14 +21,16 @@ async def main():
     events = [each.data async for each in streamed.stream_events() if each.type == "raw_response_event"]
     chained = await Runner.run(typed, "Paris?", auto_previous_response_id=True)
     again = await Runner.run(agent, [*whole.to_input_list(), {"role": "user", "content": "Say hello."}])
-    toolless = await Runner.run(Agent(name="greeter", model=agent.model), "Say hello.")
-    assert agent.model_settings.reasoning.effort and agent.model_settings.verbosity
+    # With its default model, it adds settings unasked.
+    greeter = Agent(name="greeter")
+    assert greeter.model_settings.reasoning.effort and greeter.model_settings.verbosity
+    unnamed = await Runner.run(greeter, "Say hello.")
     report = {
         "text": whole.final_output,
         "structured": chained.final_output.outlook,
         "streamed": streamed.final_output.outlook,
         "deltas": "".join(event.delta for event in events if event.type == "response.output_text.delta"),
-        "greetings": [again.final_output, toolless.final_output],
+        "greetings": [again.final_output, unnamed.final_output],
     }
     print(json.dumps(report))
 
