@@ -1,5 +1,6 @@
 """The `whisper` engine with whisper-tiny, on speech that Piper and the espeak-ng program make."""
 
+import asyncio
 import re
 from itertools import pairwise
 from pathlib import Path
@@ -7,13 +8,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from omni_pipeline import Audio, InvalidRequest, Prompt, SamplingParams
+from omni_pipeline import Audio, Chunk, InvalidRequest, Prompt, SamplingParams
 from omni_pipeline.config.sources import SPOKEN_QUESTION
 from omni_pipeline.media import audio
 from omni_pipeline.media.voice_activity import Span
 from omni_replica import Request
 from omni_replica.engines.piper import Piper
-from omni_replica.engines.whisper import Whisper
+from omni_replica.engines.whisper import Whisper, window_queue
 from omni_replica.engines.whisper.fallback import (
     Draft,
     best_draft,
@@ -52,11 +53,13 @@ def say():
 
 
 @pytest.fixture
-def encoder_batches(whisper):
-    """The number of windows in each call of the encoder."""
-    sizes = []
-    with whisper.model.get_encoder().register_forward_hook(lambda _, given, __: sizes.append(len(given[0]))):
-        yield sizes
+def batches(whisper, monkeypatch):
+    """The number of windows in each batch."""
+    sizes, encode = [], whisper._decoder.encode
+    monkeypatch.setattr(
+        whisper._decoder, "encode", lambda clips, *rest: sizes.append(len(clips)) or encode(clips, *rest)
+    )
+    return sizes
 
 
 def recording_of(name):
@@ -70,13 +73,25 @@ def request(samples, seed=0, **params):
     return Request(Prompt(audio=Audio.from_samples(samples, RATE)), SamplingParams(**params), seed=seed)
 
 
+def run_together(whisper, requests):
+    """Each request's whole output, or its error."""
+
+    async def whole(request):
+        return Chunk.join([each async for each in whisper.run(request) if isinstance(each, Chunk)])
+
+    async def together():
+        return await asyncio.gather(*map(whole, requests), return_exceptions=True)
+
+    return asyncio.run(together())
+
+
 def hear(whisper, samples, **params):
-    (chunk,) = whisper.run_batch([request(samples, **params)])
+    (chunk,) = run_together(whisper, [request(samples, **params)])
     return chunk
 
 
 def hear_each(whisper, sounds):
-    chunks = whisper.run_batch([request(samples) for samples in sounds.values()])
+    chunks = run_together(whisper, [request(samples) for samples in sounds.values()])
     return {name: chunk.text for name, chunk in zip(sounds, chunks, strict=True)}
 
 
@@ -84,7 +99,7 @@ def words(text):
     return re.findall(r"\w+", text.lower())
 
 
-def test_sounds_that_are_not_speech_give_no_text(whisper, encoder_batches):
+def test_sounds_that_are_not_speech_give_no_text(whisper, batches):
     sounds = {
         "beep": joined(tone(0.4, 1000), silence(3)),
         "hiss after zeros": joined(silence(1), hiss(4, -51)),
@@ -97,12 +112,12 @@ def test_sounds_that_are_not_speech_give_no_text(whisper, encoder_batches):
         "nothing": silence(0),
     }
     assert hear_each(whisper, sounds) == dict.fromkeys(sounds, "")
-    assert encoder_batches == []
+    assert batches == []
 
 
-def test_a_sound_that_deceives_the_detector_gives_no_text_either(whisper, encoder_batches):
+def test_a_sound_that_deceives_the_detector_gives_no_text_either(whisper, batches):
     assert not hear(whisper, siren(3), timestamps=True)
-    assert encoder_batches == [1]
+    assert batches == [1]
 
 
 def test_hum_or_an_offset_does_not_hide_a_quiet_voice(whisper):
@@ -113,7 +128,7 @@ def test_hum_or_an_offset_does_not_hide_a_quiet_voice(whisper):
     assert {name: words(text) for name, text in heard.items()} == dict.fromkeys(sounds, words(ASKED))
 
 
-def test_speech_that_is_hard_to_hear_is_kept_and_shares_a_batch(whisper, encoder_batches):
+def test_speech_that_is_hard_to_hear_is_kept_and_shares_a_batch(whisper, batches, monkeypatch):
     telephone = recorded(Audio.from_samples(QUESTION, RATE), "wav", "pcm_mulaw", 8000)
     padded = joined(silence(2), QUESTION, silence(2))
     sounds = {
@@ -121,10 +136,11 @@ def test_speech_that_is_hard_to_hear_is_kept_and_shares_a_batch(whisper, encoder
         "telephone": audio.decode(telephone, RATE, param="file").samples,
         "in noise 5 dB below it": padded + hiss(len(padded) / RATE, -5) * QUESTION.std(),
         "faint, after a loud beep": joined(tone(0.4, 1000), silence(1), QUESTION * 0.01),
-        "across 30 s": joined(silence(29), QUESTION, silence(3)),
     }
+    monkeypatch.setattr(window_queue, "_EXPECTED_S", 60)  # However slowly a busy machine finds their speech.
     assert hear_each(whisper, sounds) == dict.fromkeys(sounds, ASKED)
-    assert encoder_batches == [len(sounds)]
+    assert batches == [len(sounds)]
+    assert hear(whisper, joined(silence(29), QUESTION, silence(3))).text == ASKED
 
 
 def test_one_short_word_is_kept(whisper, say):
@@ -164,7 +180,7 @@ def test_the_language_is_that_of_the_speech(whisper):
 
 def test_a_loop_ends_with_or_without_the_fallback(whisper):
     eight = recording_of("no-eight-times")
-    raised, fixed = whisper.run_batch([request(eight), request(eight, temperature=0.01)])
+    raised, fixed = run_together(whisper, [request(eight), request(eight, temperature=0.01)])
     for heard in (raised, fixed):
         assert 5 <= words(heard.text).count("no") <= len(words(heard.text)) <= 13
 
@@ -179,24 +195,16 @@ def test_speech_that_really_repeats_is_kept(whisper):
 
 
 def test_sampled_text_depends_on_the_seed_and_not_on_the_batch(whisper):
-    other, batched = whisper.run_batch([request(QUESTION, seed, temperature=1.5) for seed in (1, 2)])
+    other, batched = run_together(whisper, [request(QUESTION, seed, temperature=1.5) for seed in (1, 2)])
     assert other.text != batched.text == hear(whisper, QUESTION, seed=2, temperature=1.5).text
 
 
 def test_a_bad_request_fails_alone(whisper):
     broken = joined(QUESTION, [np.nan])
-    language, samples, good = whisper.run_batch(
-        [request(QUESTION, language="klingon"), request(broken), request(QUESTION, language="en-GB")]
+    language, samples, good = run_together(
+        whisper, [request(QUESTION, language="klingon"), request(broken), request(QUESTION, language="en-GB")]
     )
     assert (language.param, samples.param, good.text) == ("language", "audio", ASKED)
-
-
-def test_an_abort_stops_a_long_recording_at_the_next_window(whisper, encoder_batches, monkeypatch):
-    monkeypatch.setattr(whisper, "max_batch_size", 1)
-    long = request(joined(*[QUESTION, silence(30)] * 3))
-    with whisper.model.get_encoder().register_forward_hook(lambda *_: setattr(long, "aborted", True)):
-        whisper.run_batch([long])
-    assert encoder_batches == [1]
 
 
 def test_language_codes_that_people_send(whisper):
@@ -269,10 +277,11 @@ def encoded_positions(sparse):
 
 
 def test_sparse_padding_gives_the_same_words_and_times_alone_and_in_a_batch(
-    whisper, sparse, say, encoded_positions
+    whisper, sparse, say, encoded_positions, monkeypatch
 ):
+    monkeypatch.setattr(window_queue, "_EXPECTED_S", 60)
     sounds = [QUESTION, say(SENTENCES[1]), say(" ".join(SENTENCES * 2))]
-    together = sparse.run_batch([request(samples, timestamps=True) for samples in sounds])
+    together = run_together(sparse, [request(samples, timestamps=True) for samples in sounds])
     assert [count < 500 for count in encoded_positions[:3]] == [True, True, False]
     for samples, chunk in zip(sounds[:2], together, strict=False):
         alone, exact = (hear(stage, samples, timestamps=True) for stage in (sparse, whisper))

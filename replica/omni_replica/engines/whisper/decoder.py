@@ -5,7 +5,7 @@ the whole vocabulary's scores for every token, and does not say which temperatur
 `generate` makes one pass at a time here, and a logits processor chooses the tokens.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,8 +16,9 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from omni_pipeline import SamplingParams
 from omni_pipeline.media.voice_activity import SAMPLE_RATE
-from omni_replica.engines.whisper import sparse_padding
+from omni_replica.engines.whisper import alignment_heads, sparse_padding
 from omni_replica.engines.whisper.fallback import Draft, Ending, tokens_before_loop
+from omni_replica.engines.whisper.transcript import Prefix
 from omni_replica.toolkit.sampler import Draw, sample_tokens
 
 _MAX_HINT_TOKENS = 223  # Half of the decoder's context, less the token that marks a hint.
@@ -51,14 +52,27 @@ class Decoder:
             for name, token in getattr(model.generation_config, "lang_to_id", {}).items()
         }
         self.languages = list(self._language_tokens) or ["en"]
+        self.is_multilingual = bool(self._language_tokens)
         self.has_timestamps = hasattr(model.generation_config, "no_timestamps_token_id")
         self.end_of_text: int = processor.tokenizer.eos_token_id
         """Every text token has a lower id than this."""
         no_timestamps: int = processor.tokenizer.convert_tokens_to_ids("<|notimestamps|>")
         self._no_speech, self.first_timestamp = no_timestamps - 1, no_timestamps + 1
+        self._heads = alignment_heads.heads_of(model)
+
+    def encode(
+        self, clips: Sequence[NDArray[np.float32]], between_steps: Callable[[], None], padding_stride: int = 1
+    ) -> list[Encoded]:
+        # A CPU gains nothing from a batch of whole windows, and could not be interrupted during it.
+        size = 1 if self._model.device.type == "cpu" and padding_stride == 1 else len(clips)
+        encoded = []
+        for start in range(0, len(clips), size):
+            between_steps()
+            encoded += self._encode(clips[start : start + size], padding_stride)
+        return encoded
 
     @torch.inference_mode()
-    def encode(self, clips: Sequence[NDArray[np.float32]], padding_stride: int = 1) -> list[Encoded]:
+    def _encode(self, clips: Sequence[NDArray[np.float32]], padding_stride: int) -> list[Encoded]:
         model = self._model
         states, biases = zip(*self._run_encoder(clips, padding_stride), strict=True)
         # After the start token comes the language, or the token that means "no speech".
@@ -79,10 +93,12 @@ class Decoder:
         ]
 
     @torch.inference_mode()
-    def decode(self, rows: Sequence[Row], hint: str | None, timestamps: bool) -> list[Draft]:
+    def decode(self, rows: Sequence[Row], prefix: Prefix, between_steps: Callable[[], None]) -> list[Draft]:
+        between_steps()
+        hint, timestamps, translate = prefix
         options: dict[str, Any] = {}
         if self._language_tokens:
-            options |= {"language": [row.language for row in rows], "task": "transcribe"}
+            options |= {"language": [row.language for row in rows], "task": _task(translate)}
         if hint:
             ids = self._processor.get_prompt_ids(hint.replace("<|", "< |"), return_tensors="pt")
             options["prompt_ids"] = torch.cat([ids[:1], ids[1:][-_MAX_HINT_TOKENS:]]).to(self._model.device)
@@ -92,13 +108,29 @@ class Decoder:
         with sparse_padding.attending_to(self._model.get_decoder(), states, biases) as batch:
             self._model.generate(
                 encoder_outputs=BaseModelOutput(batch),
-                logits_processor=LogitsProcessorList([_TokenChooser(writers)]),
+                logits_processor=LogitsProcessorList([_TokenChooser(writers, between_steps)]),
                 return_timestamps=timestamps,
                 force_unique_generate_call=True,
                 num_beams=1,
                 **options,
             )
         return [writer.draft() for writer in writers]
+
+    @torch.inference_mode()
+    def attention(
+        self, row: Row, translate: bool, tokens: Sequence[int], positions: int
+    ) -> NDArray[np.float32]:
+        """Where the decoder listens as it writes each of these text tokens, and then the end of the text.
+
+        The weights are by head, token and position, over the first `positions` of the window.
+        """
+        model, opening = self._model, [self._model.config.decoder_start_token_id]
+        if self.is_multilingual:
+            task = self._processor.tokenizer.convert_tokens_to_ids(f"<|{_task(translate)}|>")
+            opening += [self._language_tokens[row.language], task]
+        ids = torch.tensor([[*opening, self.first_timestamp - 1, *tokens]], device=model.device)
+        weights = alignment_heads.weights(model.get_decoder(), self._heads, ids, row.window.states, positions)
+        return weights[:, len(opening) :].cpu().numpy()
 
     def text(self, tokens: Sequence[int]) -> str:
         text: str = self._processor.decode([token for token in tokens if token < self.end_of_text])
@@ -122,6 +154,10 @@ class Decoder:
         if not self._language_tokens:
             return "en"
         return self.languages[int(probabilities[list(self._language_tokens.values())].argmax())]
+
+
+def _task(translate: bool) -> str:
+    return "translate" if translate else "transcribe"
 
 
 class _DraftWriter:
@@ -165,10 +201,11 @@ class _DraftWriter:
 class _TokenChooser(LogitsProcessor):
     """Runs after Whisper's own processors, and leaves `generate` one possible token in each row."""
 
-    def __init__(self, writers: Sequence[_DraftWriter]) -> None:
-        self._writers = writers
+    def __init__(self, writers: Sequence[_DraftWriter], between_steps: Callable[[], None]) -> None:
+        self._writers, self._between_steps = writers, between_steps
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> Any:
+        self._between_steps()
         tokens = sample_tokens(scores, [writer.next_draw() for writer in self._writers])
         logprobs = scores.log_softmax(-1).gather(1, tokens[:, None])[:, 0]
         chosen = [
