@@ -33,6 +33,7 @@ from omni_pipeline import Chunk
 from omni_pipeline.config.spec import Pipeline, join_pool_name, split_pool_name
 from omni_pipeline.config.versions import PoolId, Version
 from omni_pipeline.errors import Aborted, NotFound, OmniError, Overloaded, Unavailable
+from omni_pipeline.media.spool import Spool
 from omni_pipeline.settings import DesiredState, Settings
 from omni_proto.v1.coordinator_pb2 import Snapshot
 from omni_wire.curve import Curve
@@ -64,6 +65,7 @@ class Head:
         self.coordinators, self.recorder = coordinators, recorder
         self.store = store
         self.voices = UploadedVoices(self.store)
+        self.spool = Spool()
         self.drain_began = asyncio.Event()
         self.has_background_work: Callable[[], bool] = lambda: False
         """A drain also waits while this holds."""

@@ -52,3 +52,12 @@ def test_a_run_that_waits_for_a_payload_budget_is_no_demand(budget_mib, needed):
     script.wait(4, talking=("maker", "reader"))
     assert not any(where(request) or request.has_ended for request in waiting)
     assert script.need().replicas == needed
+
+
+def test_a_replica_in_which_requests_wait_is_full_whatever_its_slots():
+    script = Script("a", autoscale={"max": 9, "target_load": 10})
+    attempts = [script.ask().runs["first"].attempt.id for _ in range(6)]
+    for is_held_up, needed in [(True, 3), (False, 0.6)]:
+        script.say("a", *(wire.Output(each, [], 0, is_held_up=is_held_up) for each in attempts[2:]))
+        script.wait(4, ["a"])
+        assert script.need().replicas == pytest.approx(needed)

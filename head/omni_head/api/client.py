@@ -19,6 +19,7 @@ from omni_head.requests.reply import Reply
 from omni_head.scheduling.job import time_limit_s
 from omni_pipeline import Chunk, InvalidRequest
 from omni_pipeline.errors import Aborted
+from omni_pipeline.media.spool import SpooledAudio
 
 _MAX_AT_ONCE = 4096
 
@@ -159,3 +160,5 @@ class Generation:
         reply, self._reply, self.is_closed = self._reply, None, True
         if reply:
             reply.close()
+        if isinstance(audio := self.job.prompt.audio, SpooledAudio):
+            audio.file.close()

@@ -1,8 +1,11 @@
 """Reads a Python caller's images, audio and video: arrays, PIL images, bytes or paths. These calls block."""
 
+import io
 import os
+import stat
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import PIL.Image
@@ -11,6 +14,7 @@ from omni_head.requests import voices
 from omni_head.requests.attachments import Attachments, is_inline, read_video
 from omni_pipeline import Audio, Image, InvalidRequest, Video, VoiceSample
 from omni_pipeline.media import images
+from omni_pipeline.media.spool import SpoolFile
 
 MAX_FILE_BYTES = 1 << 30
 MAX_VIDEO_BYTES = 256 << 20
@@ -59,6 +63,43 @@ def read_audio(given: Any, sample_rate: int, folder: Path, param: str = "multi_m
     return audio.decode(_file(given, folder, param, "one (samples, rate)"), sample_rate, param=param)
 
 
+def read_recording(
+    given: Any,
+    sample_rate: int,
+    folder: Path,
+    overflow: SpoolFile,
+    max_s: float,
+    on_progress: Callable[[int], None],
+) -> Audio:
+    """Like `read_audio`, but a long file goes to `overflow`, and is never whole in memory."""
+    from omni_pipeline.media import audio
+
+    param = "multi_modal_data.audio"
+    if isinstance(given, list | tuple) and len(given) == 1:
+        given = given[0]
+    if not isinstance(given, bytes | bytearray | str | os.PathLike):
+        return read_audio(given, sample_rate, folder)
+    try:
+        with _open(given, folder, param) as file:
+            return audio.decode_recording(
+                file, sample_rate, overflow, max_s=max_s, param=param, on_progress=on_progress
+            )
+    except Exception:
+        overflow.close()
+        raise
+
+
+def _open(given: bytes | bytearray | str | os.PathLike[str], folder: Path, param: str) -> BinaryIO:
+    if isinstance(given, bytes | bytearray):
+        return io.BytesIO(given)
+    try:
+        if not stat.S_ISREG((folder / given).stat().st_mode):
+            raise ValueError("not a regular file")
+        return (folder / given).open("rb")
+    except (OSError, ValueError) as error:
+        raise _unreadable(given, error, param) from None
+
+
 def _mono(samples: Any, param: str) -> np.ndarray:
     array = np.asarray(samples)
     if array.dtype in (np.int16, np.int32):
@@ -81,5 +122,9 @@ def _file(given: Any, folder: Path, param: str, other_form: str) -> bytes:
             raise ValueError("not a file of at most 1 GiB")
         return path.read_bytes()
     except (OSError, ValueError) as error:
-        reason = error.strerror if isinstance(error, OSError) else error
-        raise InvalidRequest(f"{param}: {str(given)[:200]}: {reason}", param=param) from None
+        raise _unreadable(given, error, param) from None
+
+
+def _unreadable(path: object, error: OSError | ValueError, param: str) -> InvalidRequest:
+    reason = error.strerror if isinstance(error, OSError) else error
+    return InvalidRequest(f"{param}: {str(path)[:200]}: {reason}", param=param)

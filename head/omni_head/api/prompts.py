@@ -2,7 +2,7 @@
 
 import os
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,9 +18,10 @@ from omni_head.requests.job_builder import JobBuilder, StageParams, fed_by_calle
 from omni_head.requests.validation import Strict, convert
 from omni_head.requests.voices import recording_stage
 from omni_head.scheduling.job import Job
-from omni_pipeline import Attachment, Chunk, InvalidRequest, Message, Prompt, SamplingParams, Video
+from omni_pipeline import Attachment, Audio, Chunk, InvalidRequest, Message, Prompt, SamplingParams, Video
 from omni_pipeline.config.spec import Modality, Seconds
 from omni_pipeline.errors import unknown
+from omni_pipeline.media.spool import SpoolFile
 from omni_pipeline.route import Route, voice_stage
 from omni_pipeline.sampling import NO_PARAMS, Natural
 
@@ -79,6 +80,10 @@ class Options:
     as_chat: bool = False
     """Treat plain text as a user's turn in a chat, and not as a text to continue."""
     folder: Path = field(default_factory=Path)
+    max_recording_s: float | None = None
+    """For a pipeline that does not set it."""
+    on_decoded: Callable[[int], None] = lambda size: None
+    """Called often while such a recording is decoded. It may raise to stop that."""
 
 
 @dataclass(frozen=True)
@@ -88,13 +93,15 @@ class Plan:
     lora: LoRARequest | None
 
 
-def plan(job_builder: JobBuilder, given: PromptLike, request_id: str, options: Options) -> Plan:
+def plan(
+    job_builder: JobBuilder, given: PromptLike, request_id: str, options: Options, may_spool: bool = True
+) -> Plan:
     """Builds a prompt's job, and blocks while media are decoded.
 
     A `request_id` in the prompt overrides the argument.
     """
     fields = _read_fields(given)
-    prompt = _prompt(job_builder, fields, options.as_chat, options.folder)
+    prompt = _prompt(job_builder, fields, options, may_spool)
     route = job_builder.route_for(prompt, _modalities(fields.modalities or options.modalities))
     is_transcribed = prompt.audio is not None and "text" not in route[0].stage.accepts
     if is_transcribed and not (prompt.messages or prompt.token_ids):
@@ -123,7 +130,7 @@ def plan(job_builder: JobBuilder, given: PromptLike, request_id: str, options: O
             route, SamplingParams(data_parallel_rank=routing.data_parallel_rank)
         ).items():
             params[name] = rank.over(params.get(name, NO_PARAMS))
-    _check_text(prompt, routing)
+    _check_text(replace(prompt, audio=None), routing)
     job = job_builder.job(
         routing.request_id,
         prompt,
@@ -146,7 +153,7 @@ def plan_streamed(
 
     The first piece decides the route. The route's first stages read the pieces as their input.
     """
-    planned = plan(job_builder, first, request_id, options)
+    planned = plan(job_builder, first, request_id, options, may_spool=False)
     prompt = Prompt(messages=(Message("user", ""),) if planned.job.prompt.messages else ())
     job = replace(planned.job, prompt=prompt, route=fed_by_caller(planned.job.route))
     return Plan(job, planned.choices, planned.lora), read_piece(job_builder, first, job, is_first=True)
@@ -158,7 +165,7 @@ def read_piece(job_builder: JobBuilder, given: PromptLike, job: Job, is_first: b
         raise InvalidRequest("ref_audio: only a prompt's first piece may set the voice", param="ref_audio")
     if fields.messages or fields.prompt_token_ids or set(fields.multi_modal_data or ()) - {"audio"}:
         raise InvalidRequest("prompt: a piece of a streamed prompt is text or audio", param="prompt")
-    prompt = _prompt(job_builder, fields, False, Path())
+    prompt = _prompt(job_builder, fields, Options(), may_spool=False)
     stage, text = job.route[0].stage, prompt.latest_text
     _check_text(prompt)
     for modality, content in (("text", text), ("audio", prompt.audio)):
@@ -210,7 +217,8 @@ def _recorded_voice(
     return SamplingParams(voice_sample=sample)
 
 
-def _prompt(job_builder: JobBuilder, fields: _PromptFields, as_chat: bool, folder: Path) -> Prompt:
+def _prompt(job_builder: JobBuilder, fields: _PromptFields, options: Options, may_spool: bool) -> Prompt:
+    as_chat, folder = options.as_chat, options.folder
     if fields.messages and (fields.prompt or fields.prompt_token_ids):
         raise InvalidRequest('give "messages" or a prompt, not both', param="messages")
     if fields.prompt is None and not (fields.prompt_token_ids or fields.messages or fields.multi_modal_data):
@@ -226,7 +234,7 @@ def _prompt(job_builder: JobBuilder, fields: _PromptFields, as_chat: bool, folde
         from omni_head.api import media
 
         if kind == "audio":
-            prompt = replace(prompt, audio=media.read_audio(given, job_builder.sample_rate(), folder))
+            prompt = replace(prompt, audio=_audio(job_builder, given, options, may_spool))
         elif kind == "image":
             prompt = replace(prompt, images=media.read_images(given, folder))
         elif kind == "video":
@@ -242,6 +250,16 @@ def _prompt(job_builder: JobBuilder, fields: _PromptFields, as_chat: bool, folde
     if videos:
         return _as_turn(prompt, None, videos)
     return _as_turn(prompt) if (as_chat or fields.prompt is None) and not prompt.token_ids else prompt
+
+
+def _audio(job_builder: JobBuilder, given: Any, options: Options, may_spool: bool) -> Audio:
+    from omni_head.api import media
+
+    pipeline, sample_rate = job_builder.head.pipeline, job_builder.sample_rate()
+    if not (may_spool and (max_s := pipeline.max_recording_s or options.max_recording_s)):
+        return media.read_audio(given, sample_rate, options.folder)
+    overflow = SpoolFile(job_builder.head.spool, pipeline.max_spool_mib)
+    return media.read_recording(given, sample_rate, options.folder, overflow, max_s, options.on_decoded)
 
 
 def _as_turn(raw: Prompt, conversation: Prompt | None = None, videos: Sequence[Video] = ()) -> Prompt:

@@ -25,6 +25,11 @@ class Line:
     text: str
     is_json: bool
 
+    @property
+    def label(self) -> str | None:
+        """Its id, if that is known before it is read."""
+        return None
+
     def read(self) -> dict[str, Any]:
         """The prompt as a dict. Raises InvalidRequest."""
         if len(self.text) > MAX_LINE_CHARS:
@@ -50,7 +55,7 @@ class PromptFile:
     """A file is JSON Lines if it has a JSON suffix, or if it begins with "{" and its suffix is not .txt."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.folder = path, path.parent
         if not path.is_file():  # The file is read more than once, so a pipe will not do.
             raise PipelineError(f"{path}: not a regular file")
         with path.open("rb") as file:
@@ -62,6 +67,9 @@ class PromptFile:
         self._is_json = looks_like_json or path.suffix.lower() in _JSON_SUFFIXES
         if self._is_json and first.text.startswith("["):
             raise PipelineError(f"{path}: a JSON array, not JSON Lines; convert it with: jq -c '.[]'")
+
+    def place_of(self, line: Line) -> str:
+        return f"{self.path}:{line.number}"
 
     def __iter__(self) -> Iterator[Line]:
         """Skips blank lines."""

@@ -14,6 +14,7 @@ import msgspec
 from omni_head.api.client import Client
 from omni_head.batch.job import BatchJob
 from omni_head.batch.prompt_file import PromptFile
+from omni_head.batch.recording_folder import RecordingFolder
 from omni_head.batch.results import ERRORS, RESULTS, Results
 from omni_head.cli import options
 from omni_head.deployment import Deployment, Settings, deploy
@@ -26,6 +27,8 @@ from omni_pipeline.route import Route, Step, route_to_every_output
 from omni_runtime import command
 
 log = logging.getLogger(__name__)
+
+_FOLDER_TIMEOUT_S = 24 * 3600  # Several recordings of hours each may share one replica.
 
 prompt_option = click.option("--prompt", help="What to ask, as text.")
 audio_option = click.option(
@@ -42,8 +45,9 @@ audio_option = click.option(
 @click.option(
     "--input",
     "prompt_file",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="A file with one prompt per line, as JSON or plain text. A second run skips those that are done.",
+    type=click.Path(exists=True, path_type=Path),
+    help="A file with one prompt per line, as JSON or plain text, or a folder of recordings. "
+    "A second run skips those that are done.",
 )
 @click.option("--raw", is_flag=True, help="Continue the prompt as it is, without a chat template.")
 @command.option(
@@ -66,7 +70,7 @@ def run(
     stage_overrides: str | None,
     settings: Settings,
 ) -> None:
-    """Run PIPELINE on one prompt and print the text as it comes, or on a file of prompts."""
+    """Run PIPELINE on one prompt and print the text as it comes, or on many prompts or recordings."""
     if (prompt is None and audio is None) == (prompt_file is None):
         raise click.UsageError("give --prompt or --audio, or else --input")
     if prompt_file and not output_dir:
@@ -79,7 +83,7 @@ def run(
         if output_dir:
             output_dir.mkdir(parents=True, exist_ok=True)
         if prompt_file and output_dir:
-            sys.exit(_run_batch(pipeline, settings, PromptFile(prompt_file), output_dir, raw))
+            sys.exit(_run_batch(pipeline, settings, prompt_file, output_dir, raw))
         asked, route = read_prompt(pipeline, prompt, audio, raw)
         sys.exit(_deployed(pipeline, settings, lambda each: _answer(each, asked, route, output_dir)))
     except BrokenPipeError:
@@ -102,7 +106,14 @@ def _deployed(
     return options.run_loop(main())
 
 
-def _run_batch(pipeline: Pipeline, settings: Settings, prompts: PromptFile, folder: Path, raw: bool) -> int:
+def _run_batch(pipeline: Pipeline, settings: Settings, source: Path, folder: Path, raw: bool) -> int:
+    prompts = RecordingFolder(source, folder) if source.is_dir() else PromptFile(source)
+    if isinstance(prompts, RecordingFolder):
+        route_to_every_output(pipeline, "audio")  # So that a mistake shows before any model loads.
+        if ("request_timeout_s",) not in pipeline.origin.places:
+            pipeline = msgspec.structs.replace(pipeline, request_timeout_s=_FOLDER_TIMEOUT_S)
+        if prompts.ignored:
+            click.echo(f"{prompts.ignored:,} ignored: hidden, not recordings, or links to folders")
     if prompts.path.resolve() in (folder.resolve() / RESULTS, folder.resolve() / ERRORS):
         raise click.UsageError(f"{prompts.path} is one of this job's own outputs")
 

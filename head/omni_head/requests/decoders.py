@@ -28,18 +28,20 @@ class OnProgress(Protocol):
 QUICK_S = 0.2
 _QUICK_LANE = ThreadPoolExecutor(2, "decode-quick")
 _SLOW_LANE = ThreadPoolExecutor(min(max((os.cpu_count() or 1) // 2, 1), 4), "decode-slow")
+_LONG_LANE = ThreadPoolExecutor(4, "decode-long")  # For recordings that may have hours of sound.
 
 
 class _TooSlow(Exception):
     pass
 
 
-async def decode(reply: Reply, work: Callable[[OnProgress], T]) -> T:
+async def decode(reply: Reply, work: Callable[[OnProgress], T], *, may_be_long: bool = False) -> T:
     """Runs `work` in a thread, and a second time if it moves to the slow lane.
 
     The bytes that it reports count in the memory budget. It stops if the request is aborted or times out.
     """
-    return await reply.prepare(_Decoding(reply).run(work), "its input was decoded")
+    slow_lane = _LONG_LANE if may_be_long else _SLOW_LANE
+    return await reply.prepare(_Decoding(reply).run(work, slow_lane), "its input was decoded")
 
 
 class _Decoding:
@@ -48,12 +50,12 @@ class _Decoding:
         self._held = 0
         self._error: OmniError | None = None
 
-    async def run(self, work: Callable[[OnProgress], T]) -> T:
+    async def run(self, work: Callable[[OnProgress], T], slow_lane: ThreadPoolExecutor) -> T:
         try:
             try:
                 result = await self._loop.run_in_executor(_QUICK_LANE, self._in_thread, work, QUICK_S)
             except _TooSlow:
-                result = await self._loop.run_in_executor(_SLOW_LANE, self._in_thread, work, float("inf"))
+                result = await self._loop.run_in_executor(slow_lane, self._in_thread, work, float("inf"))
             if self._error:
                 raise self._error
             return result

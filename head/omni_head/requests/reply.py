@@ -15,6 +15,7 @@ from omni_pipeline import Chunk
 from omni_pipeline.config.spec import Modality
 from omni_pipeline.config.versions import Version
 from omni_pipeline.errors import Aborted, TimedOut
+from omni_pipeline.media.spool import SpoolFile
 
 T = TypeVar("T")
 _JOINED_AT_ONCE = 2048
@@ -31,6 +32,7 @@ class Reply:
         "_abort_is_error",
         "_is_taken_over",
         "_relay",
+        "_spool_files",
         "_ticket",
         "_waiter",
         "head",
@@ -48,6 +50,7 @@ class Reply:
         self._abort_is_error = abort_is_error
         self._is_taken_over = False
         self._relay: Callable[[], bool] | None = None
+        self._spool_files: tuple[SpoolFile, ...] = ()
         self._waiter: asyncio.Future[None] | None = None
         self._ticket = head.open(self)
 
@@ -60,6 +63,8 @@ class Reply:
     def close(self) -> None:
         self._relay = self.on_drop = None  # They may refer to this reply, which would be a cycle.
         self.head.close(self._ticket)
+        for file in self._spool_files:
+            file.close()
         self.wake()  # Another task may still be waiting for output.
 
     @property
@@ -97,6 +102,11 @@ class Reply:
     def hold(self, size: int) -> None:
         """Counts bytes of input in the head's memory budget. Raises Overloaded if they do not fit."""
         self.head.hold(self._ticket, size)
+
+    def spool_file(self, limit_mib: float) -> SpoolFile:
+        """A temporary file that lasts until the reply is closed. One thread at a time may call it."""
+        self._spool_files += (file := SpoolFile(self.head.spool, limit_mib),)
+        return file
 
     async def prepare(self, work: Awaitable[T], doing: str) -> T:
         """Awaits slow work that comes before the jobs. The deadline, an abort or a drop cancels it."""

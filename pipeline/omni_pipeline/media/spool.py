@@ -17,33 +17,36 @@ from omni_pipeline.errors import Aborted, Overloaded
 class Spool:
     """The disk space that a head's temporary files share. Any thread may use it."""
 
-    def __init__(self, limit_mib: float) -> None:
-        self.limit = int(limit_mib * 2**20)
+    def __init__(self) -> None:
         self.used = 0
-        self._lock = threading.RLock()  # The garbage collector may free a file while it is held.
+        self._lock = threading.RLock()  # The garbage collector may close a file while it is held.
 
-    def take(self, size: int, held: int) -> None:
-        """Raises Overloaded. `held` is what the file that asks has taken already."""
+    def take(self, file: "_FileState", size: int, limit_mib: float) -> None:
+        """Makes room for more bytes in a file. Raises Overloaded."""
         with self._lock:
-            if self.used + size <= self.limit:
+            file.check_open()
+            if self.used + size <= limit_mib * 2**20:
                 self.used += size
+                file.size += size
                 return
-        if held + size > self.limit:
-            problem = f"this recording needs over {self.limit / 2**20:g} MiB of disk"
+        if file.size + size > limit_mib * 2**20:
+            problem = f"this recording needs over {limit_mib:g} MiB of disk"
             raise Overloaded(problem, limit="max_spool_mib", can_retry=False)
         raise Overloaded("this head already holds all the recordings that it may", limit="max_spool_mib")
 
-    def give_back(self, size: int) -> None:
+    def give_back(self, file: "_FileState") -> None:
         with self._lock:
-            self.used -= size
+            self.used, file.is_closed = self.used - file.size, True
 
 
 class SpoolFile:
     """Written once from start to end, and then read. Closing it stops a thread that still writes to it."""
 
-    def __init__(self, spool: Spool) -> None:
-        self._state = _FileState(spool)
+    def __init__(self, spool: Spool, limit_mib: float) -> None:
+        """It may grow until all of the spool's files have `limit_mib`."""
+        self._state, self._limit_mib = _FileState(spool), limit_mib
         self.close = weakref.finalize(self, self._state.close)
+        self.close.atexit = False
 
     @property
     def size(self) -> int:
@@ -55,8 +58,7 @@ class SpoolFile:
         try:
             with state.lock:
                 file = state.open()
-                state.spool.take(len(data), state.size)
-                state.size += len(data)
+                state.spool.take(state, len(data), self._limit_mib)
                 file.write(data)
                 file.flush()
         except OSError as error:
@@ -79,23 +81,25 @@ class _FileState:
     def __init__(self, spool: Spool) -> None:
         self.spool, self.size, self.lock = spool, 0, threading.Lock()
         self._file: BinaryIO | None = None
-        self._is_closed = False
+        self.is_closed = False
+
+    def check_open(self) -> None:
+        if self.is_closed:
+            raise Aborted("the request has ended")
 
     def open(self) -> BinaryIO:
-        if self._is_closed:
-            raise Aborted("the request has ended")
+        self.check_open()
         self._file = self._file or tempfile.TemporaryFile(prefix="omnifleet-")  # noqa: SIM115
         return self._file
 
     def close(self) -> None:
-        self._is_closed = True
+        self.spool.give_back(self)
         if self._file:
             # Freeing gigabytes takes long enough to pause an event loop's other callers.
             threading.Thread(target=self._free, args=[self._file], name="spool", daemon=True).start()
 
     def _free(self, file: BinaryIO) -> None:
         with self.lock, suppress(OSError):  # After a failed write, closing fails to flush too.
-            self.spool.give_back(self.size)
             file.close()
 
 

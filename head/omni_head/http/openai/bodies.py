@@ -244,18 +244,21 @@ class SpeechBody(SpeechFields, kw_only=True):
         return self.stream_format == "sse" if self.stream_format else self.stream
 
 
-class TranscriptionBody(Body, kw_only=True):
+class TranslationBody(Body, kw_only=True):
     language: Name | None = None
     prompt: str | None = None
     temperature: sampling.Temperature | None = None
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
     stream: bool = False
 
+
+class TranscriptionBody(TranslationBody, kw_only=True):
+    timestamp_granularities: tuple[Literal["segment", "word"], ...] = ()
+
     inert: ClassVar = {
         **dict.fromkeys(("include", "keywords", "languages"), ()),
         **dict.fromkeys(("known_speaker_names", "known_speaker_references"), ()),
         "chunking_strategy": ("auto",),
-        "timestamp_granularities": ("segment", ["segment"]),
     }
 
 

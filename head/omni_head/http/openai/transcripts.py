@@ -8,13 +8,13 @@ from aiohttp import web
 
 from omni_head.http.json_response import JsonResponse
 from omni_head.http.openai.envelope import Json
-from omni_pipeline import Chunk, Segment
+from omni_pipeline import Chunk, SamplingParams, Segment, Word
 
 TIMED = ("verbose_json", "srt", "vtt")
 
 
 def response(
-    transcript: Chunk, seconds: float, language: str | None, format: str, extras: Json
+    transcript: Chunk, seconds: float, params: SamplingParams, format: str, extras: Json
 ) -> web.StreamResponse:
     """Formats a transcript. If the stage gave no timestamps, one segment spans the whole audio."""
     segments = transcript.segments or (
@@ -22,19 +22,28 @@ def response(
     )
     if format == "text":
         return web.Response(text=f"{transcript.text}\n")
+    if params.word_timestamps and transcript.words and format in ("srt", "vtt"):
+        segments = [Segment(word.start, word.end, word.text) for word in transcript.words]
     if format == "srt":
         return web.Response(text=_srt(segments))
     if format == "vtt":
         return web.Response(text=_vtt(segments), content_type="text/vtt")
     content: Json = {"text": transcript.text, "usage": {"type": "duration", "seconds": round(seconds, 2)}}
     if format == "verbose_json":
+        language = (segments and segments[0].language) or params.language or "unknown"
         content |= {
-            "task": "transcribe",
-            "language": (segments and segments[0].language) or language or "unknown",
+            "task": "translate" if params.translate else "transcribe",
+            "language": "english" if params.translate else language,
             "duration": round(seconds, 3),
             "segments": [_segment_json(number, segment) for number, segment in enumerate(segments)],
         }
+        if params.word_timestamps:
+            content["words"] = list(map(_word_json, transcript.words))
     return JsonResponse(content | extras)
+
+
+def _word_json(word: Word) -> Json:
+    return {"word": word.text, "start": word.start, "end": word.end}
 
 
 def _segment_json(number: int, segment: Segment) -> Json:
