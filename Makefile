@@ -147,6 +147,7 @@ bench: .venv-dynamo/installed
 	$(BIN)/python -m benchmarks.overload
 	$(BIN)/python -m benchmarks.tenants
 	$(BIN)/python -m benchmarks.isolation
+	$(BIN)/python -m benchmarks.transcription
 	$(BIN)/python -m benchmarks.streams
 	$(BIN)/python -m benchmarks.stored
 	$(BIN)/python -m benchmarks.listeners

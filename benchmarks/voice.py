@@ -15,7 +15,7 @@ import click
 
 from benchmarks.servers import fleet, free_port
 from benchmarks.voice_against import compare
-from omni_pipeline import Message, Prompt, SamplingParams
+from omni_pipeline import Chunk, Message, Prompt, SamplingParams
 from omni_pipeline.media.audio import decode
 from omni_replica import Request
 from omni_replica.engines.piper import Piper
@@ -50,9 +50,8 @@ class Direct:
     async def first_audio(self) -> Timed:
         """This speaks only the first sentence before its time is taken."""
         began = time.perf_counter()
-        (question,) = self._listen.run_batch([Request(Prompt(audio=decode(QUESTION, 16_000, param="")))])
-        if isinstance(question, Exception):
-            raise question
+        asked = Request(Prompt(audio=decode(QUESTION, 16_000, param="")))
+        question = Chunk.join([each async for each in self._listen.run(asked) if isinstance(each, Chunk)])
         answer = "".join([word async for word in self._words(question.text, _WHOLE)])
         await asyncio.to_thread(next, self._speak.run(Request(Prompt(text=answer))))
         return time.perf_counter() - began, answer

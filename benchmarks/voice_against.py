@@ -115,13 +115,16 @@ async def _pairs(ports: Sequence[int], contents: Sequence[Any], max_tokens: int)
     return pairs
 
 
+async def _hear(sound: Audio, whisper: Whisper) -> Chunk:
+    request = Request(Prompt(audio=sound), SamplingParams(language="en"))
+    return Chunk.join([each async for each in whisper.run(request) if isinstance(each, Chunk)])
+
+
 def _share_heard(answers: Sequence[Answer], whisper: Whisper) -> float:
     """The share of the answers' words that Whisper finds, in order, in their audio."""
     found = total = 0
     for answer in answers:
-        (heard,) = whisper.run_batch([Request(Prompt(audio=answer.audio), SamplingParams(language="en"))])
-        if not isinstance(heard, Chunk):
-            raise heard
+        heard = asyncio.run(_hear(answer.audio, whisper))
         said, got = (re.findall(r"\w+", speakable(text, "en").lower()) for text in (answer.text, heard.text))
         blocks = difflib.SequenceMatcher(None, said, got, autojunk=False).get_matching_blocks()
         found, total = found + sum(block.size for block in blocks), total + len(said)

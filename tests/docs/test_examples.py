@@ -13,12 +13,15 @@ import pytest
 from omni_coordinator.cli import main as coordinator_command
 from omni_head import Omni
 from omni_head.cli import main as head_command
+from omni_pipeline import Audio, Prompt
 from omni_pipeline.config.sources import SPOKEN_QUESTION
+from omni_replica import Request
 from omni_replica.cli import main as replica_command
 from omni_runtime.pipelines import load_pipeline
 from tests.cluster import Head, counting, custom, free_port, synthetic, until
 from tests.docs.manual import BLOCKS, FOUND, Block, block, follow
 from tests.responses.fleet import FILM
+from tests.sounds import RATE, joined, silence, tone
 from tests.voices.stages import speech_stages
 
 START = block("README", "omni-head status")
@@ -57,10 +60,11 @@ UPLOAD, SPEECH_STREAM = block("voices", "audio_sample"), block("voices", "ws_con
 TENANTS_FILE, TENANTS = block("tenants", "name: support"), block("tenants", "--tenants")
 RESPOND, RESUME = block("responses", "Name a planet"), block("responses", "itertools.cycle")
 VIDEO = block("videos", "create_and_poll")
+TRANSCRIBE, SUBTITLES, FOLDER = (block("transcription", each) for each in ("name: tr", "cues", "--input"))
+LOUDNESS = block("writing-a-stage", "class Loudness")
 ENTRY_POINT = block("adding-a-model", "entry-points")
 FRAGMENTS = {
     block("engines", "task: speech"): "name: a\nstages:\n",
-    block("transcription", "engine: whisper"): "name: a\nstages:\n",
     block("payloads", "transports:"): "name: a\nstages:\n- {name: think, engine: synthetic}\n",
     block("limits", "media_hosts"): "name: a\nstages: [{name: a, engine: synthetic}]\n",
     block("adding-a-model", "name: thinker"): "name: a\n",
@@ -158,6 +162,31 @@ async def test_an_uploaded_voice_and_streamed_text(cluster):
     assert "is deleted" in await follow(cluster, UPLOAD._replace(text=commands))
     assert (cluster.folder / "hello.mp3").stat().st_size > 500
     assert re.search(r"audio.start.*bytes of PCM.*session.done", await python(cluster, program), re.DOTALL)
+
+
+async def test_subtitles_and_a_folder_of_recordings(cluster):
+    (pipeline := cluster.folder / "transcribe.yaml").write_text(TRANSCRIBE.text)
+    (cluster.folder / "recordings").mkdir()
+    for name in ("talk.wav", "recordings/talk.wav"):
+        shutil.copy(SPOKEN_QUESTION, cluster.folder / name)
+    head = await cluster.head(pipeline, up=1)
+    await python(cluster, SUBTITLES.text.replace("8000", str(head.port)))
+    cue = r"\d\n00:00:0\d,\d{3} --> 00:00:0\d,\d{3}\n(.*)\n\n"
+    assert re.findall(cue, (cluster.folder / "talk.srt").read_text()) == ["How far away is the", "sun?"]
+    await follow(cluster, FOLDER)
+    result = json.loads((cluster.folder / "transcripts/results.jsonl").read_text())
+    assert (result["id"], len(result["segments"]), len(result["words"])) == ("talk.wav", 1, 6)
+
+
+def test_a_stage_that_reads_its_audio_in_parts():
+    exec(LOUDNESS.text, names := {})
+    prompt, stage = (
+        Prompt(audio=Audio.from_samples(joined(tone(10, 440), silence(10)), RATE)),
+        names["Loudness"](),
+    )
+    first, second = stage.run(Request(prompt))
+    assert (first.text, second.text, second.words[0].end) == ("loud ", "quiet ", 20)
+    assert list(stage.run(Request(prompt, committed=first))) == [second]
 
 
 async def test_responses_and_a_video(cluster):

@@ -88,6 +88,12 @@ ROUTES = {
         types.audio.Transcription,
         types.audio.TranscriptionStreamEvent,
     ),
+    "audio/translations": Route(
+        "audio.translations.create",
+        types.audio.TranslationCreateParams,
+        {"file": wav([0.5] * 800, 8000)},
+        types.audio.Translation,
+    ),
 }
 # Where a type does not say what a value looks like.
 VALUES = {
@@ -105,6 +111,7 @@ BESIDE = {
     "output_compression": {"output_format": "jpeg"},
     "partial_images": {"stream": True},
     "stream_options": {"stream": True},
+    "timestamp_granularities": {"response_format": "verbose_json"},
     "top_logprobs": {"logprobs": True},
 }
 # Values inside a field that ask for what happens anyway.

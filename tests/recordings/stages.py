@@ -51,7 +51,7 @@ class TakesTurns(Stage):
         with request.queued:
             await self.turn.acquire()
         try:
-            while self.gate.exists():  # noqa: ASYNC110
+            while self.gate.exists():
                 await asyncio.sleep(0.01)
         finally:
             self.turn.release()

@@ -112,7 +112,7 @@ async def test_a_wait_in_a_replica_is_explained_and_counts_as_demand(cluster):
     await until(lambda: head.replicas()[0]["load"])
     second = head.stream(headers={"x-request-id": "second"})
     await until(lambda: any("turn" in str(row) for row in head.requests()))
-    await until(lambda: head.metric("stage_replicas_needed") > 1)
+    await until(lambda: head.metric("replicas_needed") > 1)
     gate.unlink()
     assert [await first.whole(), await second.whole()] == ["done", "done"]
     await head.idle()
