@@ -1,7 +1,7 @@
 """The `whisper` engine beside transformers' own long-form pipeline, on one recording.
 
 Piper reads transcription_text.txt, which was written for this benchmark. So the speech is synthetic, clean
-and of one voice. Our times are over HTTP, and include the upload and its decoding. Theirs are in this process.
+and of one voice. Our times are over HTTP, and include the upload and its decoding. Theirs do not.
 """
 
 import json
@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import click
 import numpy as np
@@ -97,7 +97,7 @@ def measure_ours(model: str, wav: bytes) -> tuple[Run, list[float], list[float]]
 def measure_theirs(model: str, sound: Audio) -> dict[str, Run]:
     from transformers import pipeline
 
-    recognise = pipeline("automatic-speech-recognition", model)
+    recognise: Any = pipeline("automatic-speech-recognition", model)
     recognise(sound.samples[: 2 * _RATE].copy())
 
     def transcribe(**options: object) -> str:

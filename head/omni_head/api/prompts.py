@@ -255,10 +255,10 @@ def _prompt(job_builder: JobBuilder, fields: _PromptFields, options: Options, ma
 def _audio(job_builder: JobBuilder, given: Any, options: Options, may_spool: bool) -> Audio:
     from omni_head.api import media
 
-    pipeline, sample_rate = job_builder.head.pipeline, job_builder.sample_rate()
+    pipeline, sample_rate = job_builder.pipeline, job_builder.sample_rate()
     if not (may_spool and (max_s := pipeline.max_recording_s or options.max_recording_s)):
         return media.read_audio(given, sample_rate, options.folder)
-    overflow = SpoolFile(job_builder.head.spool, pipeline.max_spool_mib)
+    overflow = SpoolFile(job_builder.head.spool, job_builder.head.pipelines.limits.max_spool_mib)
     return media.read_recording(given, sample_rate, options.folder, overflow, max_s, options.on_decoded)
 
 

@@ -100,7 +100,7 @@ class BatchJob:
             return plan(*arguments)
         if not (isinstance(media := prompt.get("multi_modal_data"), dict) and "audio" in media):
             return await asyncio.to_thread(plan, *arguments)
-        pipeline = client.head.pipeline
+        pipeline = client.job_builder.pipeline
         longest = (
             (pipeline.max_recording_s or MAX_RECORDING_S) * client.job_builder.sample_rate() * SAMPLE_BYTES
         )

@@ -22,13 +22,12 @@ async def read_form(exchange: Exchange) -> tuple[dict[str, Any], list[Upload]]:
     """Returns the fields, and the files that were sent under the name "file"."""
     http, length = exchange.http, exchange.http.content_length
     # The form says which pipeline it is for, perhaps only after the file.
-    limit_mib = max(
-        (each.max_spool_mib for each in [exchange.head.pipeline] if each.max_recording_s), default=0
-    )
+    may_spool = any(each.pipeline.max_recording_s for each in exchange.head.pipelines.current)
     is_plain = http.content_type == "multipart/form-data" and "Content-Encoding" not in http.headers
-    if not (limit_mib and is_plain) or (length is not None and length <= _MAX_UNSPOOLED_BYTES):
+    if not (may_spool and is_plain) or (length is not None and length <= _MAX_UNSPOOLED_BYTES):
         fields, files = await exchange.read_form("file")
         return fields, list(files)
+    limit_mib = exchange.head.pipelines.limits.max_spool_mib
     limit = int(limit_mib * 2**20)
     too_large = web.HTTPRequestEntityTooLarge(
         limit, limit + 1, text=f"the body is over {limit_mib:g} MiB (max_spool_mib)"
@@ -58,7 +57,7 @@ async def read_form(exchange: Exchange) -> tuple[dict[str, Any], list[Upload]]:
 
 async def decode_upload(exchange: Exchange, upload: Upload, sample_rate: int) -> Audio:
     """Call it after `exchange.accept`."""
-    pipeline, reply, limit = exchange.head.pipeline, exchange.reply, exchange.http.client_max_size
+    pipeline, reply, limit = exchange.job_builder.pipeline, exchange.reply, exchange.http.client_max_size
     if (max_s := pipeline.max_recording_s) is None:
         if isinstance(upload, SpoolFile):  # It is another pipeline that takes long recordings.
             if upload.size > limit:
@@ -71,7 +70,7 @@ async def decode_upload(exchange: Exchange, upload: Upload, sample_rate: int) ->
     def decode_to_spool(on_progress: OnProgress) -> Audio:
         from omni_pipeline.media import audio
 
-        overflow = reply.spool_file(pipeline.max_spool_mib)
+        overflow = reply.spool_file(exchange.head.pipelines.limits.max_spool_mib)
         try:
             with io.BytesIO(upload) if isinstance(upload, bytes) else upload.reader() as file:
                 return audio.decode_recording(

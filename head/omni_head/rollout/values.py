@@ -48,6 +48,7 @@ class Limits(msgspec.Struct, frozen=True):
     max_calls: int
     request_timeout_s: float
     """Until a request has said which pipeline it is for."""
+    max_spool_mib: float
 
     @classmethod
     def of(cls, pipelines: Sequence[Pipeline]) -> Self:
@@ -58,7 +59,13 @@ class Limits(msgspec.Struct, frozen=True):
             return max({getattr(each, key) for each in pipelines} - {defaults[key]}, default=defaults[key])
 
         longest_s = max((each.request_timeout_s for each in pipelines), default=defaults["request_timeout_s"])
-        return cls(highest("max_requests"), highest("max_held_mib"), highest("max_calls"), longest_s)
+        return cls(
+            highest("max_requests"),
+            highest("max_held_mib"),
+            highest("max_calls"),
+            longest_s,
+            highest("max_spool_mib"),
+        )
 
 
 class Change(msgspec.Struct, frozen=True):

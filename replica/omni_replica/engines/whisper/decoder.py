@@ -18,7 +18,7 @@ from omni_pipeline import SamplingParams
 from omni_pipeline.media.voice_activity import SAMPLE_RATE
 from omni_replica.engines.whisper import alignment_heads, sparse_padding
 from omni_replica.engines.whisper.fallback import Draft, Ending, tokens_before_loop
-from omni_replica.engines.whisper.transcript import Prefix
+from omni_replica.engines.whisper.prefix import Prefix
 from omni_replica.toolkit.sampler import Draw, sample_tokens
 
 _MAX_HINT_TOKENS = 223  # Half of the decoder's context, less the token that marks a hint.

@@ -12,8 +12,8 @@ from omni_pipeline import Chunk, InvalidRequest, Progress
 from omni_pipeline.media.voice_activity import SAMPLE_RATE, VoiceActivityDetector
 from omni_replica import Request, Stage
 from omni_replica.engines.whisper.languages import language_code
+from omni_replica.engines.whisper.prefix import Prefix
 from omni_replica.engines.whisper.sections import cut_section
-from omni_replica.engines.whisper.transcript import Prefix
 from omni_replica.engines.whisper.transcription import Shared, Transcription
 from omni_replica.engines.whisper.worker import Worker
 from omni_replica.toolkit.weights import Dtype, load_model, load_processor, loaded_revision

@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from omni_pipeline import Segment, Word
 from omni_pipeline.media.voice_activity import SAMPLE_RATE, Span
 from omni_replica import Request
 from omni_replica.engines.whisper.fallback import Draft, is_hallucinated, needs_split
 from omni_replica.engines.whisper.languages import language_name
+from omni_replica.engines.whisper.prefix import Prefix
 from omni_replica.engines.whisper.sections import Section
 from omni_replica.engines.whisper.windows import speech_within, split_window
 from omni_replica.engines.whisper.words import time_words
@@ -20,14 +21,6 @@ if TYPE_CHECKING:
 _TIMESTAMP_STEP = SAMPLE_RATE // 50
 _TIMESTAMP_ERROR = SAMPLE_RATE * 3 // 10
 _MIN_SKIPPED_S = 1  # Less speech than this after the last timestamp is only that timestamp's error.
-
-
-class Prefix(NamedTuple):
-    """What the decoder is given before the text. Only windows with the same prefix can share a batch."""
-
-    hint: str | None
-    timestamps: bool
-    translate: bool
 
 
 @dataclass(eq=False)

@@ -10,8 +10,9 @@ from typing import NamedTuple
 from omni_pipeline import Audio, Chunk, Progress
 from omni_pipeline.media.voice_activity import SAMPLE_RATE, Span
 from omni_replica import Request
+from omni_replica.engines.whisper.prefix import Prefix
 from omni_replica.engines.whisper.sections import Section, read_sound
-from omni_replica.engines.whisper.transcript import Heard, Prefix, Transcript, Window
+from omni_replica.engines.whisper.transcript import Heard, Transcript, Window
 from omni_replica.engines.whisper.worker import Worker
 
 _MAX_SHORT_S = 30
