@@ -13,7 +13,7 @@ from omni_head.http.openai.speech_fields import speech_params
 from omni_head.http.streaming import json_event
 from omni_head.requests import submission
 from omni_head.requests.reply import Reply
-from omni_pipeline import Chunk, InvalidRequest, Prompt
+from omni_pipeline import Chunk, InvalidRequest, Prompt, SamplingParams
 from omni_pipeline.chunk import OUTPUT_RATE
 
 _SPEECH = Parser(SpeechBody)
