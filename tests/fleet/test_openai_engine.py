@@ -119,6 +119,9 @@ async def test_a_server_that_misbehaves_fails_only_the_request(cluster, monkeypa
             return web.json_response({"data": [{"id": "m"}]}, status=200 if "models" in request.path else 404)
         body = await request.json()
         assert (body["model"], body["user"]) == ("m", "us")
+        if "messages" in body:
+            hints = " ".join(body[name] for name in ("reasoning_effort", "verbosity", "service_tier"))
+            return web.Response(body=end.replace(b'"b"', f'"{hints}"'.encode()))
         return web.Response(body=answers[body["prompt"]], status=next(busy, 200))
 
     runner = web.ServerRunner(web.Server(answer))
@@ -137,6 +140,9 @@ async def test_a_server_that_misbehaves_fails_only_the_request(cluster, monkeypa
                     await anext(omni.generate(prompt, final_only=True))
             output = await anext(omni.generate("fine", final_only=True))
             assert (output.text, output.finish_reason) == ("ab", "stop")
+            hints = SamplingParams(reasoning_effort="high", verbosity="low", service_tier="flex")
+            chat = {"messages": [{"role": "user", "content": "Hello."}]}
+            assert (await anext(omni.generate(chat, None, hints, final_only=True))).text == "high low flex"
         for model, key, words in [("n", "KEY", 'unknown model "n"'), ("m", None, "check api_key_env")]:
             with pytest.raises(PipelineError, match=words):
                 await AsyncOmni(model, api_key_env=key, **arguments).check_health()
