@@ -38,3 +38,15 @@ class Films(Stage):
             await wait_for_allowance(step)
             yield Progress(step + 1, 10, checkpoint=step + 1)
         yield Video(f"from step {first}".encode())
+
+
+class PassesOn(Stage):
+    """With `fails_on`, it fails a request whose prompt is that."""
+
+    def __init__(self, fails_on: str | None = None):
+        self.fails_on = fails_on
+
+    def run(self, request):
+        if request.prompt.latest_text == self.fails_on:
+            raise RuntimeError("a new bug")
+        return request.text

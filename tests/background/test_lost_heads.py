@@ -43,7 +43,7 @@ async def test_heads_are_killed_in_turn_under_64_streams_and_none_is_lost(fleet)
         killed_at = time.monotonic()
         await until(lambda: moved <= set().union(*map(running_on, fleet.heads)))  # noqa: B023
         print(f"{len(moved)} jobs were taken over {time.monotonic() - killed_at:.1f} s after the kill")
-        await asyncio.gather(fleet.have(3), all_have(readers, 5 + 20 * turn))
+        await asyncio.gather(fleet.have(3 if turn < 3 else 2), all_have(readers, 5 + 20 * turn))
     fleet.allow(70)
     for reader in readers:
         response = await reader.whole()

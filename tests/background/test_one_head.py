@@ -6,7 +6,8 @@ import json
 import pytest
 
 from tests.background.fleet import STAGES, THREE_STAGES, Fleet, Reader, all_have, running_on
-from tests.cluster import until
+from tests.cluster import synthetic, until
+from tests.fleet.versioned import command, rollout_of
 
 COUNT = THREE_STAGES[0] | {"final_output_type": "text"}
 FILM = {
@@ -68,3 +69,18 @@ async def test_the_next_head_on_an_sqlite_file_continues_what_a_killed_one_began
         ]
 
     assert (bills(first), await until(lambda: bills(second))) == ([], [("one", 20)])
+
+
+async def test_a_job_that_a_bad_new_version_fails_starts_over_although_its_first_stage_was_stored(cluster):
+    # The first stage outlasts a renewal of the lease, which stores its output.
+    count = synthetic("count", token_ms=200, default_sampling_params={"max_tokens": 4})
+    last = {"name": "last", "engine": f"{STAGES}:PassesOn"}
+    head = await cluster.head(cluster.pipeline(count, last), up=2)
+    bad = cluster.pipeline(count, last | {"engine_args": {"fails_on": "rare"}})
+    await command(cluster, head, "apply", bad, "--canary", 99)
+    body = {"model": "test", "input": "rare", "background": True}
+    for path in [f"/v1/responses/{head.call('/v1/responses', body)[1]['id']}" for _ in range(8)]:
+        await until(lambda: head.call(path)[1]["status"] not in ("queued", "in_progress"))  # noqa: B023
+        response = head.call(path)[1]
+        assert (response["error"], response["output"][0]["content"][0]["text"]) == (None, "0 1 2 3 ")
+    await until(lambda: "the old version serves" in str(rollout_of(head)))
