@@ -77,6 +77,7 @@ class Head:
         self._membership, self._lifecycle = self._scheduler.membership, self._scheduler.lifecycle
         self._intake, self._pools = self._scheduler.intake, self._membership.pools
         self.reports = Reports(self._scheduler, recorder, self.now)
+        recorder.set_versions(self._catalog.live)
         self._coordinator = CoordinatorLink(coordinators, self._settings, self._on_snapshot)
         self._sockets = Sockets(
             Curve(keys) if (keys := coordinators.credentials.keys) else None,
@@ -144,14 +145,14 @@ class Head:
 
     def submit(self, ticket: Ticket, jobs: Sequence[Job], as_companions: bool) -> None:
         """Raises Overloaded, or Unavailable while draining. A later failure is the ticket's `error`."""
-        if self.recorder.tracer:
+        if self.recorder.tracer and not jobs[0].is_probe:
             jobs = self.recorder.begin_trace(ticket, jobs)
         try:
             if self.is_draining and (self._has_stopped or not jobs[0].is_of_a_call):
                 raise Unavailable("this head is shutting down")
             self._scheduler.submit(ticket, jobs, as_companions, self.now())
         except OmniError as error:
-            self.recorder.refused(ticket, jobs[0].id, error)
+            self.recorder.refused(ticket, jobs[0], error)
             raise
         self._flush_soon()
 
@@ -192,7 +193,7 @@ class Head:
         if ticket.requests:
             now, was_running = self.now(), ticket.unfinished
             requests = self._scheduler.release(ticket, now)
-            if self.tenants.roster and ticket.is_billed:
+            if self.tenants.roster and ticket.is_billed and not requests[0].job.is_probe:
                 for request in requests:
                     self.tenants.charge(bill_for(request, request.job.version.name))
             self.recorder.ended(ticket, requests, self._intake.budget.held_by(ticket), now)
@@ -266,7 +267,7 @@ class Head:
     def is_ready(self) -> bool:
         """It takes requests, and at least one pipeline has a replica up for each stage."""
         served = self._catalog.served.values()
-        return not self.is_draining and any(each.current and not each.missing_stages for each in served)
+        return not self.is_draining and any(each.is_ready for each in served)
 
     @property
     def missing_stages(self) -> list[str]:
@@ -449,6 +450,7 @@ class Head:
         if self._changes != self._catalog.changes and not self._has_stopped:
             self._changes = self._catalog.changes
             self._watch()
+            self.recorder.set_versions(self._catalog.live)
             self._pipelines_changed.set()
             self._pipelines_changed = asyncio.Event()
         for action in self._membership.take_actions():

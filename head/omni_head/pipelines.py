@@ -83,6 +83,12 @@ class Pipelines:
         versions = (live.version for served in self._catalog.served.values() for live in served.versions)
         return list(dict.fromkeys(pool.name for version in versions for pool in version.pools.values()))
 
+    def users(self, pool: str) -> list[tuple[str, str]]:
+        """The pipeline and the name of each stage that uses the pool."""
+        versions = (live.version for served in self._catalog.served.values() for live in served.versions)
+        steps = ((each.name, stage, id) for each in versions for stage, id in each.pools.items())
+        return list(dict.fromkeys((name, stage) for name, stage, id in steps if id.name == pool))
+
     def label(self, pool: str) -> str:
         """What operators call a pool: PIPELINE/STAGE, or only STAGE if that is clear."""
         pipeline, stage = split_pool_name(pool)

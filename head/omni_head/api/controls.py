@@ -11,8 +11,9 @@ from omni_head.api.client import Client
 from omni_head.api.outputs import ModelConfig
 from omni_head.api.prompts import LoRARequest, lora_location, read_lora
 from omni_head.control import orders
-from omni_head.control.controller import carry_out, pool_names
+from omni_head.control.controller import carry_out
 from omni_head.control.results import ReplicaResult, have_succeeded
+from omni_head.control.selection import pool_names
 from omni_head.requests.validation import convert
 from omni_pipeline.errors import Unavailable
 from omni_pipeline.settings import DesiredState

@@ -72,12 +72,13 @@ async def probe(
     apis = _apis_to_try(api, named_api, "chat" if audio is not None or "messages" in extra else None)
     server, problems = Server(base, api_key, tls, timeout_s), list[str]()
     model = model or (str(extra["model"]) if extra.get("model") else None)
+    given = "text" if audio is None else "audio"
     async with aclosing(Client(server)) as client:
         try:
             models = [_Model(model)] if model else await _list_models(client)
             for each in apis:
                 bodies = Bodies(
-                    each, _choose_model(models, each), tuple(texts), audio, voice, extra, playback
+                    each, _choose_model(models, each, given), tuple(texts), audio, voice, extra, playback
                 )
                 try:
                     target = await _try(client, server, bodies, sample_rate)
@@ -175,13 +176,19 @@ async def _list_models(client: Client) -> list[_Model]:
     return []
 
 
-def _choose_model(models: Sequence[_Model], api: Api) -> str | None:
-    """The first that is listed with audio among its outputs, or else is named like a speech model."""
+def _choose_model(models: Sequence[_Model], api: Api, given: str) -> str | None:
+    """The first that is listed as speaking for the `given` kind of prompt, or is named like a speech model.
+
+    Of several, chat takes one that also writes, and the speech route one that does not.
+    """
 
     def rank(model: _Model) -> tuple[bool, bool]:
-        kinds = model.outputs.values() if isinstance(model.outputs, dict) else ()
-        speaks = any(isinstance(each, list) and "audio" in each for each in kinds)
-        return speaks, not kinds and ("tts" if api == "speech" else "audio") in model.id.lower()
+        if not (isinstance(model.outputs, dict) and model.outputs):
+            return False, ("tts" if api == "speech" else "audio") in model.id.lower()
+        outputs = model.outputs.get(given)
+        if not (isinstance(outputs, list) and "audio" in outputs):
+            return False, False
+        return True, ("text" in outputs) == (api == "chat")
 
     return max(models, key=rank).id if models else None
 

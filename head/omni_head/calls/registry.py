@@ -132,7 +132,7 @@ class Calls:
         return self._detectors
 
     def _pipeline_for(self, changes: Sequence[Json], tenant: Tenant) -> "CallPipeline":
-        """The one that the session's `model` names, or else the first that can hear."""
+        """The one that the session's `model` names, or else the first that hears and speaks, or only hears."""
         from omni_head.calls.call_pipeline import CallPipeline
 
         given = {key: value for each in filter(None, changes) for key, value in each.items() if value}
@@ -141,7 +141,11 @@ class Calls:
         elif given.get("type") == "transcription":
             builder = self._models.first_with(lambda each: each.transcription_route(), tenant)
         else:
-            builder = self._models.first_with(lambda each: each.final_outputs("audio"), tenant)
+            builder = self._models.first_with(
+                lambda each: each.route_through("audio", ("audio",)),
+                tenant,
+                or_else=lambda each: each.final_outputs("audio"),
+            )
         pipeline = self._pipelines.get(builder.pipeline.name)
         if pipeline is None or pipeline.job_builder is not builder:
             pipeline = self._pipelines[builder.pipeline.name] = CallPipeline(builder)

@@ -19,7 +19,15 @@ Fields = dict[str, Any]
 COMMANDS: list[click.Command] = []
 
 stage_option = click.option(
-    "--stage", "stages", multiple=True, metavar="NAME|INDEX", help="Only this stage. May be repeated."
+    "--stage",
+    "stages",
+    multiple=True,
+    metavar="NAME|INDEX",
+    help="Only this stage, PIPELINE/STAGE or shared pool. May be repeated.",
+)
+pipeline_option = click.option("--pipeline", metavar="NAME", help="Only this pipeline's stages.")
+shared_option = click.option(
+    "--include-shared", is_flag=True, help="Also stop pools that other pipelines use."
 )
 keep_option = click.option(
     "--keep-requests", is_flag=True, help="Resume running requests afterwards, and do not abort them."
@@ -31,14 +39,26 @@ def order(describe: Callable[..., Fields | None]) -> None:
     method = describe.__name__
 
     @stage_option
+    @pipeline_option
     @click.option(
         "--timeout", type=click.FloatRange(0, min_open=True), default=DEFAULT_TIMEOUT_S, show_default=True
     )
     @click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
     @remote_options
     @functools.wraps(describe)
-    def send(stages: tuple[str, ...], timeout: float, as_json: bool, head: Remote, **arguments: Any) -> None:
+    def send(
+        stages: tuple[str, ...],
+        pipeline: str | None,
+        timeout: float,
+        as_json: bool,
+        head: Remote,
+        **arguments: Any,
+    ) -> None:
+        include_shared = arguments.pop("include_shared", False)
         fields = {"stages": stages or None, "timeout_s": timeout} | (describe(**arguments) or {})
+        # A head of an earlier release refuses these two, so they are sent only when they are used.
+        fields |= {"pipeline": pipeline} if pipeline is not None else {}
+        fields |= {"include_shared": True} if include_shared else {}
         verb = "GET" if method in QUESTIONS else "POST"
         answer = head.ask(verb, f"/admin/{method}", 2 * timeout + 10, json=fields)
         if as_json:
@@ -65,6 +85,7 @@ def _json(context: click.Context, parameter: click.Parameter, value: str) -> Any
 @order
 @click.option("--wait", is_flag=True, help="Let requests that have begun finish first.")
 @keep_option
+@shared_option
 @click.option("--clear-cache/--keep-cache", default=True, show_default=True)
 def pause_generation(wait: bool, keep_requests: bool, clear_cache: bool) -> Fields:
     """Abort running requests, and hold new ones until `resume`."""
@@ -81,6 +102,7 @@ def resume_generation() -> None:
     "--level", type=click.IntRange(1, 2), default=1, help="Level 1 keeps a copy of the weights; 2 does not."
 )
 @keep_option
+@shared_option
 def sleep(**fields: Any) -> Fields:
     """Free the GPUs' memory, and hold requests until `wake-up`."""
     return fields
@@ -147,9 +169,13 @@ def _question(name: str, state: str) -> click.Command:
         name.replace("_", "-"), help=f"Say which stages are {state}. The exit status is 0 if any is."
     )
     @stage_option
+    @pipeline_option
     @remote_options
-    def ask(stages: tuple[str, ...], head: Remote) -> None:
-        answer = head.ask("GET", f"/admin/{name}", params=[("stages", stage) for stage in stages])
+    def ask(stages: tuple[str, ...], pipeline: str | None, head: Remote) -> None:
+        query = [("stages", stage) for stage in stages] + (
+            [] if pipeline is None else [("pipeline", pipeline)]
+        )
+        answer = head.ask("GET", f"/admin/{name}", params=query)
         rows = [(stage, "yes" if is_so else "no") for stage, is_so in answer["stages"].items()]
         print_table(("STAGE", state.upper()), rows)
         sys.exit(not answer[name])

@@ -9,7 +9,7 @@ import click
 import msgspec
 
 from omni_head.cli.remote import Remote, remote_options
-from omni_head.telemetry.lines import describe, describe_playback
+from omni_head.telemetry.lines import describe, describe_playback, name_version
 from omni_head.telemetry.measures import written
 from omni_head.telemetry.story import LIVE, AttemptRecord, StageStory, Story
 from omni_runtime.table import table
@@ -71,6 +71,11 @@ def _format_story(story: Story, has_choices: bool) -> str:
     state = "has run for" if story.outcome == LIVE else f"ended {story.outcome} after"
     admitted = time.strftime("%H:%M:%S", time.localtime(story.admitted_at))
     lines = [f"{story.id}{choice} came at {admitted} and {state} {written(story.seconds, 'seconds')}."]
+    if story.pipeline:  # A head of an earlier release does not say.
+        lines += [
+            f"It began on version {version}, and ended {outcome} there." for version, outcome in story.earlier
+        ]
+        lines.append(f"Its pipeline is {name_version(story.pipeline, story.version)}.")
     if story.error:
         lines.append(story.error)
     if story.outcome == LIVE and not any(each.waiting_for for each in story.stages):

@@ -21,7 +21,10 @@ def drain(replica: str, head: Remote) -> None:
 @click.argument("count", metavar="N|auto")
 @remote_options
 def scale(stage: str, count: str, head: Remote) -> None:
-    """Run N replicas of STAGE, or with "auto", let it autoscale again."""
+    """Run N replicas of STAGE, or with "auto", let it autoscale again.
+
+    With several pipelines, STAGE may be PIPELINE/STAGE, or the name of a shared pool.
+    """
     if count != "auto" and not count.isdecimal():
         raise click.BadParameter(f'expected a number or "auto", got "{count}"', param_hint="N")
     size = {"replicas": count if count == "auto" else int(count)}

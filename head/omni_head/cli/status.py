@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +13,7 @@ from omni_head.cli.remote import Remote, remote_options
 from omni_head.fleet.status import describe_failure
 from omni_runtime.table import table
 
-_COLUMNS = ("id", "stage", "status", "address", "pid", "in_flight", "served", "note")
+_COLUMNS = ("id", "stage", "status", "address", "pid", "in_flight", "served", "version", "model", "note")
 _STAGE_HEADER = ("STAGE", "UP", "NEEDED", "RUNNING", "SLOTS", "QUEUED", "FAILOVERS", "")
 _WATCH_S = 1
 
@@ -22,7 +23,7 @@ _WATCH_S = 1
 @click.option("--json", "as_json", is_flag=True, help="Print JSON; with --watch, one object per line.")
 @remote_options
 def status(watch: bool, as_json: bool, head: Remote) -> None:
-    """Show a running head's stages and replicas."""
+    """Show a running head's pipelines, stages and replicas."""
     fleet = head.ask("GET", "/admin/fleet")
     if not watch:
         click.echo(json.dumps(fleet, indent=2) if as_json else _format_fleet(fleet))
@@ -62,6 +63,60 @@ def _format_listeners(stage: dict[str, Any]) -> str:
     return f"{stage['name']}: {served:,} listeners are served, and {waiting:,} wait."
 
 
+def _format_users(stage: dict[str, Any]) -> str:
+    if "/" in stage.get("pool", "/") or not stage["users"]:
+        return ""
+    users = ", ".join(f"{user['pipeline']}/{user['stage']}" for user in stage["users"])
+    return f"{stage['name']} is a shared pool, used by {users}."
+
+
+def _replica_cells(replica: dict[str, Any], stage: dict[str, Any]) -> list[Any]:
+    version = (replica.get("version") or "-") + (f" ({role})" if (role := replica.get("role")) else "")
+    shown = replica | {"stage": stage["name"], "version": version, "model": replica.get("model") or "-"}
+    return [shown[name] for name in _COLUMNS]
+
+
+def _pipeline_lines(fleet: dict[str, Any]) -> Iterator[str]:
+    if "pipelines" not in fleet:  # A head of an earlier release.
+        yield f"{fleet['pipeline']} {_state(fleet['ready'], fleet['draining'], fleet['stages'])}."
+    for pipeline in fleet.get("pipelines", ()):
+        if pipeline["version"]:
+            pools = {step["pool"] for step in pipeline["steps"]}
+            stages = [stage for stage in fleet["stages"] if stage["pool"] in pools]
+            state = _state(pipeline["ready"], fleet["draining"], stages)
+            aliases = f" It also answers to {', '.join(pipeline['aliases'])}." if pipeline["aliases"] else ""
+            yield f"{pipeline['name']} {state}. Its version is {pipeline['version']}.{aliases}"
+        else:
+            yield f"{pipeline['name']} is not served."
+        if pipeline["rollout"]:
+            yield from (f"  {line}" for line in _rollout_lines(pipeline["rollout"]))
+
+
+def _state(is_ready: bool, is_draining: bool, stages: list[dict[str, Any]]) -> str:
+    if is_draining:
+        return "is draining"
+    if not is_ready:
+        missing = [s["name"] for s in stages if not any(each["status"] == "up" for each in s["replicas"])]
+        return (
+            f"is not ready: no replica is up for {', '.join(missing) or 'one of its stages, in its version'}"
+        )
+    held = [f"{stage['name']} is {how}" for stage in stages if (how := _paused_or_asleep(stage))]
+    return f"is up, but {', '.join(held)}" if held else "is ready"
+
+
+def _rollout_lines(rollout: dict[str, Any]) -> Iterator[str]:
+    phase, new = rollout["phase"], rollout["new"]
+    if phase in ("reverting", "reverted"):
+        yield f"Version {new} {'is being' if phase == 'reverting' else 'was'} reverted: {rollout['reason']}"
+    elif phase != "done" and new is None:
+        yield "It is being removed."
+    elif phase != "done":
+        what = "is a canary" if rollout["canary"] else f"is rolling out ({phase})"
+        yield f"Version {new} {what}, and gets {rollout['share']:.0%} of new requests."
+    if rollout["waiting_for"]:
+        yield f"It waits for {rollout['waiting_for']}."
+
+
 def _format_fleet(fleet: dict[str, Any]) -> str:
     stages = [
         [
@@ -73,15 +128,9 @@ def _format_fleet(fleet: dict[str, Any]) -> str:
         ]
         for stage in fleet["stages"]
     ]
-    replicas = [[row[name] for name in _COLUMNS] for stage in fleet["stages"] for row in stage["replicas"]]
-    state = "is ready" if fleet["ready"] else "is draining"
-    if (missing := [str(row[0]) for row in stages if not row[1]]) and not fleet["draining"]:
-        state = f"is not ready: no replica is up for {', '.join(missing)}"
-    elif fleet["ready"] and (
-        held := [f"{s['name']} is {how}" for s in fleet["stages"] if (how := _paused_or_asleep(s))]
-    ):
-        state = f"is up, but {', '.join(held)}"
-    parts = [f"{fleet['pipeline']} {state}.", table(_STAGE_HEADER, stages)]
+    replicas = [_replica_cells(row, stage) for stage in fleet["stages"] for row in stage["replicas"]]
+    parts = ["\n".join(_pipeline_lines(fleet)) or "No pipeline is served.", table(_STAGE_HEADER, stages)]
+    parts += filter(None, ["\n".join(filter(None, map(_format_users, fleet["stages"])))])
     parts += dict.fromkeys(
         f"{stage['name']}: {describe_failure(launch['error'], launch['retry_in_s'])}."
         for stage in fleet["stages"]

@@ -3,11 +3,11 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Sequence
 from contextlib import suppress
 
 from omni_head.control import orders
 from omni_head.control.results import ReplicaResult
+from omni_head.control.selection import check_none_is_shared, pool_names
 from omni_head.control.stage_order import StageOrder
 from omni_head.head import Head
 from omni_pipeline import InvalidRequest
@@ -19,25 +19,15 @@ log = logging.getLogger(__name__)
 MAX_ARGUMENT_BYTES = 256 << 20
 
 
-def pool_names(head: Head, stages: Sequence[str | int] | None) -> list[str]:
-    """The pools of these stages, which may be given by name or by index. None means all."""
-    if stages is None:
-        return head.pipelines.pool_names
-    if not stages:
-        raise InvalidRequest("stages: name at least one, or leave it out for all", param="stages")
-    try:
-        return list(dict.fromkeys(head.pipelines.find_pool(str(stage)) for stage in stages))
-    except NotFound as error:
-        raise NotFound(str(error), param="stages") from None
-
-
 async def carry_out(head: Head, order: orders.Order) -> list[ReplicaResult]:
     """Carries out the order, and returns each replica's result. Raises only if the order is invalid."""
-    stages = pool_names(head, order.stages)
+    stages = pool_names(head, order.stages, order.pipeline)
+    if isinstance(order, orders.PauseGeneration | orders.GoToSleep) and not order.include_shared:
+        check_none_is_shared(head, order.stages, order.pipeline)
     loras = sorted({name for stage in stages for name in head.desired(stage).loras})
     if isinstance(order, orders.AddLora):
         if head.pipelines.named(order.name):
-            raise InvalidRequest(f'name: "{order.name}" is the pipeline\'s own name', param="name")
+            raise InvalidRequest(f'name: "{order.name}" is a pipeline\'s own name', param="name")
         if len({*loras, order.name}) > MAX_LORAS:
             raise InvalidRequest(f"there are already {MAX_LORAS} adapters", param="name")
     elif isinstance(order, orders.RemoveLora):

@@ -13,7 +13,9 @@ LoraName = Annotated[str, Meta(pattern=r"^[!-~]+\Z", max_length=128)]
 
 class Order(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     stages: tuple[str | int, ...] | None = None
-    """By name or index. None means all."""
+    """By name or index, as PIPELINE/STAGE, or by a shared pool's name. None means all."""
+    pipeline: str | None = None
+    """Only this pipeline's stages."""
     timeout_s: Seconds = DEFAULT_TIMEOUT_S
 
     @classmethod
@@ -25,6 +27,8 @@ class PauseGeneration(Order, frozen=True, tag="pause_generation"):
     wait_for_inflight_requests: bool = False
     clear_cache: bool = True
     keep_requests: bool = False
+    include_shared: bool = False
+    """Also stop pools that other pipelines use."""
 
 
 class ResumeGeneration(Order, frozen=True, tag="resume_generation"):
@@ -34,6 +38,7 @@ class ResumeGeneration(Order, frozen=True, tag="resume_generation"):
 class GoToSleep(Order, frozen=True, tag="sleep"):
     level: Literal[1, 2] = 1
     keep_requests: bool = False
+    include_shared: bool = False
 
 
 class WakeUp(Order, frozen=True, tag="wake_up"):

@@ -105,4 +105,4 @@ def _job(head: Head, version: Version, kind: str) -> Job:
         if step.stage.converts("text", "text") and not step.stage.fixed_sampling_params
         if (welcome := head.welcome(version.pools[step.stage.name])) and "max_tokens" in welcome.honours
     }
-    return Job(PROBE_ID, prompt, version, steps, params, wants_items=False, keeps_version=True)
+    return Job(PROBE_ID, prompt, version, steps, params, wants_items=False, keeps_version=True, is_probe=True)

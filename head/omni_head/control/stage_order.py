@@ -35,6 +35,7 @@ _call_numbers = itertools.count()
 class StageOrder:
     def __init__(self, head: Head, stage: str, all_stages: list[str], order: orders.Order) -> None:
         self._head, self._stage, self._all_stages, self._order = head, stage, all_stages, order
+        self._label = head.pipelines.label(stage)
         self._deadline = head.now() + order.timeout_s
 
     async def run(self, arguments: bytes) -> Results:
@@ -44,7 +45,7 @@ class StageOrder:
         undoes = isinstance(order, orders.RemoveLora) or (isinstance(order, orders.WakeUp) and sleep)
         if refusals and all(refusals) and not undoes:
             outcomes = [Outcome("unsupported", why or "") for why in refusals]
-            return list(map(ReplicaResult.of, replicas, outcomes))
+            return list(map(self._result, replicas, outcomes))
         match order:
             case orders.PauseGeneration():
                 return await self._pause(order)
@@ -139,7 +140,7 @@ class StageOrder:
 
         await self._until(have_all_answered)
         late = Outcome("timeout", f"no answer in {self._order.timeout_s:g} s")
-        return [ReplicaResult.of(replica, answers.get(replica.id, late)) for replica in replicas]
+        return [self._result(replica, answers.get(replica.id, late)) for replica in replicas]
 
     async def _until(self, condition: Callable[[], bool]) -> bool:
         with suppress(TimeoutError):
@@ -158,19 +159,18 @@ class StageOrder:
                 return True
         return False
 
+    def _result(self, replica: ReplicaStatus, outcome: Outcome) -> ReplicaResult:
+        return ReplicaResult.of(self._label, replica, outcome)
+
     def _connected(self) -> list[ReplicaStatus]:
         return [replica for replica in self._head.replicas(self._stage) if replica.connection is not None]
 
     def _from_absent(self, outcome: Outcome) -> Results:
         """A result for each replica that is down and may come back, so that none is silently left out."""
-        return [
-            ReplicaResult.of(each, outcome) for each in self._head.replicas(self._stage) if each.may_return
-        ]
+        return [self._result(each, outcome) for each in self._head.replicas(self._stage) if each.may_return]
 
     def _from_all(self, outcome: Outcome) -> Results:
         """A result for each replica, or else one for the stage."""
-        return [ReplicaResult.of(replica, outcome) for replica in self._connected()] or [
-            ReplicaResult(
-                self._head.pipelines.label(self._stage), None, None, outcome.status, outcome.message
-            )
+        return [self._result(replica, outcome) for replica in self._connected()] or [
+            ReplicaResult(self._label, None, None, outcome.status, outcome.message)
         ]

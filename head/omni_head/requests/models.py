@@ -9,6 +9,8 @@ from omni_head.tenants.tenant import DEFAULT, Tenant
 from omni_pipeline.config.versions import Version
 from omni_pipeline.errors import InvalidRequest, NotFound, unknown
 
+Ability = Callable[[JobBuilder], object]
+
 
 class Models:
     def __init__(self, head: Head) -> None:
@@ -46,15 +48,18 @@ class Models:
             names |= {name: builder for name in builder.known_loras() if name not in names}
         return names
 
-    def first_with(self, ability: Callable[[JobBuilder], object], tenant: Tenant = DEFAULT) -> JobBuilder:
+    def first_with(
+        self, ability: Ability, tenant: Tenant = DEFAULT, *, or_else: Ability | None = None
+    ) -> JobBuilder:
         """For a request that names no model: the first pipeline for which `ability` does not raise.
 
-        If there is none, it is the first of all, which then says why it cannot serve the request.
+        If there is none, nor one for `or_else`, it is the first of all, which then says why it cannot serve.
         """
         if not (builders := self.all(tenant)):
             raise NotFound("there is no model that this request could use", param="model")
-        for builder in builders:
-            with suppress(InvalidRequest):
-                ability(builder)
-                return builder
+        for wanted in filter(None, (ability, or_else)):
+            for builder in builders:
+                with suppress(InvalidRequest):
+                    wanted(builder)
+                    return builder
         return builders[0]

@@ -64,6 +64,10 @@ class ServedPipeline:
         return min((each.missing_stages for each in self.versions if each.is_open), key=len, default=[])
 
     @property
+    def is_ready(self) -> bool:
+        return self.current is not None and not self.missing_stages
+
+    @property
     def share(self) -> float:
         """The share of new requests that the new version should get."""
         record, trial = self.record, self.trial

@@ -42,6 +42,8 @@ class Job(msgspec.Struct, frozen=True, gc=False):
     """It runs on `version`, or not at all."""
     saved: Saved | None = None
     """How far another head has taken it."""
+    is_probe: bool = False
+    """A rollout's test request. It is in no caller's figures, and on no bill."""
 
 
 class Delivery(msgspec.Struct, frozen=True, gc=False):

@@ -108,6 +108,7 @@ class Lifecycle:
                 old.deadline,
                 FlowControl(),
                 companions,
+                earlier=(*old.earlier, (old.version.version.id, (old.error or Aborted).code)),
             )
             for run in old.runs.values():
                 run.timeline.restarted(now, cause)

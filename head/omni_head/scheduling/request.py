@@ -67,6 +67,8 @@ class Request(msgspec.Struct, eq=False):
     error: OmniError | None = None
     playback: Playback | None = None
     """None if nobody listens to it."""
+    earlier: tuple[tuple[str, str], ...] = ()
+    """The id of each version on which it began before this one, and its outcome there."""
 
     def log_of(self, source: str) -> OutputLog:
         return self.streamed_prompt if source == CALLER and self.streamed_prompt else self.runs[source].log

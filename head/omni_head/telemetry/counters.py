@@ -2,7 +2,7 @@
 
 import bisect
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -11,6 +11,7 @@ import msgspec
 from omni_head.telemetry import measures
 from omni_head.telemetry.measures import Measure
 from omni_head.telemetry.story import Story
+from omni_pipeline.config.versions import Version
 
 Labels = tuple[tuple[str, str], ...]
 
@@ -28,6 +29,8 @@ _OUTCOMES = (
 _REFUSALS = ("draining", "max_calls", "max_held_mib", "max_queue", "max_requests", "max_spool_mib")
 _HTTP_ERRORS = ("400", "401", "403", "404", "405", "408", "413", "415", "429", "500", "503", "504")
 _BATCH = 128
+RETIRED_VERSIONS = 8
+"""So many versions that are out of use keep their series, so that a scrape sees how they ended."""
 
 
 class Histogram(msgspec.Struct):
@@ -37,6 +40,18 @@ class Histogram(msgspec.Struct):
     """For each bound of its measure, how many values did not exceed it."""
     count: int = 0
     sum: float = 0
+
+
+class VersionCounts(msgspec.Struct):
+    pipeline: str
+    version: str
+    stages: list[str]
+    outcomes: dict[str, int]
+    reruns: int = 0
+    """Requests that began on it, and started again on another version."""
+
+    def count(self, outcome: str) -> None:
+        self.outcomes[outcome] = self.outcomes.get(outcome, 0) + 1
 
 
 class Counters:
@@ -50,9 +65,26 @@ class Counters:
         self.refusals = dict.fromkeys(_REFUSALS, 0)
         self.http_errors = Counter(dict.fromkeys(_HTTP_ERRORS, 0))
         self.histograms: dict[tuple[str, Labels], Histogram] = {}
+        self.versions: dict[tuple[str, str], VersionCounts] = {}
+        """By pipeline and id. Those in use come last."""
         self._uncounted: list[Story] = []
         self._histogram(measures.OF_A_REQUEST, ())
         self._histogram(measures.STALL, ())
+
+    def set_versions(self, in_use: Iterable[Version]) -> None:
+        """Starts the series of new versions, and drops those of versions and stages that are long gone."""
+        self.catch_up()
+        kept = {}
+        for version in in_use:
+            key = version.name, version.id
+            fresh = VersionCounts(*key, list(version.pools), dict.fromkeys(_OUTCOMES, 0))
+            kept[key] = self.versions.pop(key, fresh)
+            for measure in measures.OF_A_VERSION:
+                self._histogram(measure, _of_version(*key))
+        self.versions = dict(list(self.versions.items())[-RETIRED_VERSIONS:]) | kept
+        owners: set[Labels] = {(), *(_of_version(*key) for key in self.versions)}
+        owners |= {_of_stage(each.pipeline, name) for each in self.versions.values() for name in each.stages}
+        self.histograms = {key: each for key, each in self.histograms.items() if each.labels[:2] in owners}
 
     def count_refusal(self, limit: str) -> None:
         self.refusals[limit] += 1
@@ -67,21 +99,40 @@ class Counters:
 
     def catch_up(self) -> None:
         stories, self._uncounted = self._uncounted, []
-        of_stages, of_handoffs = defaultdict[str, list[Any]](list), defaultdict[Labels, list[Any]](list)
+        of_stages, of_handoffs = (
+            defaultdict[tuple[str, str], list[Any]](list),
+            defaultdict[Labels, list[Any]](list),
+        )
+        of_versions = defaultdict[tuple[str, str], list[Story]](list)
         for story in stories:
             self.outcomes[story.outcome] = self.outcomes.get(story.outcome, 0) + 1
+            of_versions[story.pipeline, story.version].append(story)
             for stage in story.stages:
                 if stage.attempts:
-                    of_stages[stage.stage].append(stage.metrics)
+                    of_stages[story.pipeline, stage.stage].append(stage.metrics)
                 for each in stage.metrics.handoffs:
-                    labels = ("stage", stage.stage), ("source", each.source), ("transport", each.transport)
-                    of_handoffs[labels].append(each)
+                    way = ("source", each.source), ("transport", each.transport)
+                    of_handoffs[*_of_stage(story.pipeline, stage.stage), *way].append(each)
         self._count([measures.OF_A_REQUEST], (), stories)
         self._count(measures.OF_A_LISTENER, (), [story.playback for story in stories if story.playback])
-        for name, rows in of_stages.items():
-            self._count(measures.OF_A_STAGE, (("stage", name),), rows)
-        for key, rows in of_handoffs.items():
-            self._count(measures.OF_A_HANDOFF, key, rows)
+        for key, rows in of_stages.items():
+            self._count(measures.OF_A_STAGE, _of_stage(*key), rows)
+        for labels, rows in of_handoffs.items():
+            self._count(measures.OF_A_HANDOFF, labels, rows)
+        for key, rows in of_versions.items():
+            if counts := self.versions.get(key):
+                self._count_version(counts, rows)
+
+    def _count_version(self, counts: VersionCounts, stories: list[Story]) -> None:
+        for story in stories:
+            counts.count(story.outcome)
+            for version, outcome in story.earlier:
+                if left := self.versions.get((story.pipeline, version)):
+                    left.count(outcome)
+                    left.reruns += 1
+        # The time of a request that ran on two versions says nothing about either.
+        unmoved = [story for story in stories if not story.earlier]
+        self._count(measures.OF_A_VERSION, _of_version(counts.pipeline, counts.version), unmoved)
 
     def _count(self, columns: Sequence[Measure], labels: Labels, rows: Sequence[Any]) -> None:
         for measure in columns:
@@ -98,6 +149,14 @@ class Counters:
         return self.histograms[key]
 
 
+def _of_stage(pipeline: str, stage: str) -> Labels:
+    return ("pipeline", pipeline), ("stage", stage)
+
+
+def _of_version(pipeline: str, version: str) -> Labels:
+    return ("pipeline", pipeline), ("version", version)
+
+
 class StageReading(msgspec.Struct):
     replicas: dict[str, int]
     queued: int
@@ -112,6 +171,20 @@ class StageReading(msgspec.Struct):
     listener_capacity: float | None
 
 
+class VersionReading(msgspec.Struct):
+    share: float
+    """Of its pipeline's new requests."""
+    replicas_up: dict[str, int]
+    """By stage."""
+
+
+class PipelineReading(msgspec.Struct):
+    is_ready: bool
+    phase: str
+    versions: dict[str, VersionReading]
+    """Those in use, by id."""
+
+
 class Reading(msgspec.Struct):
     outcomes: dict[str, int]
     refusals: dict[str, int]
@@ -119,3 +192,5 @@ class Reading(msgspec.Struct):
     histograms: list[Histogram]
     stages: dict[str, StageReading]
     calls: int
+    pipelines: dict[str, PipelineReading]
+    versions: list[VersionCounts]

@@ -1,9 +1,11 @@
 """The log lines about a request. None of them can quote a prompt."""
 
 import logging
+from typing import Any
 
 import msgspec
 
+from omni_head.scheduling.job import Job
 from omni_head.telemetry import measures
 from omni_head.telemetry.metrics import PlaybackMetrics, StageMetrics
 from omni_head.telemetry.story import Story, cause_to_publish
@@ -14,10 +16,11 @@ requests_log = logging.getLogger("omni_head.requests")
 stats_log = logging.getLogger("omni_head.stats")
 
 
-def log_refusal(request_id: str, error: OmniError) -> None:
+def log_refusal(job: Job, error: OmniError) -> None:
     """Logs at debug level, since refusals come in floods exactly when the head is overloaded."""
     if requests_log.isEnabledFor(logging.DEBUG):
-        requests_log.debug("request %s was refused: %s", request_id, error, extra=about(request_id))
+        extra = about(job.id, pipeline=job.version.name)
+        requests_log.debug("request %s was refused: %s (%s)", job.id, error, job.version.name, extra=extra)
 
 
 def log_trouble(story: Story) -> None:
@@ -33,8 +36,7 @@ def log_trouble(story: Story) -> None:
     ending = f"{story.outcome} after {measures.written(story.seconds, 'seconds')}"
     if story.error_to_publish not in (None, story.outcome):
         ending += f": {story.error_to_publish}"
-    extra = about(story.id, outcome=story.outcome)
-    requests_log.info("request %s: %s", story.id, "; ".join([*moves[-3:], ending]), extra=extra)
+    _log(requests_log, story, "; ".join([*moves[-3:], ending]))
 
 
 def log_measures(story: Story) -> None:
@@ -42,8 +44,16 @@ def log_measures(story: Story) -> None:
     parts = [f"{metrics.replica or name}: {describe(metrics)}" for name, metrics in stages.items()]
     if story.playback:
         parts.append(f"listener: {describe_playback(story.playback)}")
-    extra = about(story.id, outcome=story.outcome, metrics=msgspec.to_builtins(stages))
-    stats_log.info("request %s: %s", story.id, " | ".join([story.outcome, *parts]), extra=extra)
+    _log(stats_log, story, " | ".join([story.outcome, *parts]), metrics=msgspec.to_builtins(stages))
+
+
+def _log(log: logging.Logger, story: Story, text: str, **facts: Any) -> None:
+    extra = about(story.id, outcome=story.outcome, pipeline=story.pipeline, version=story.version, **facts)
+    log.info("request %s: %s (%s)", story.id, text, name_version(story.pipeline, story.version), extra=extra)
+
+
+def name_version(pipeline: str, version: str) -> str:
+    return f"{pipeline}, version {version}"
 
 
 def describe_playback(playback: PlaybackMetrics) -> str:

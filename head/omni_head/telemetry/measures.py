@@ -53,6 +53,10 @@ OF_A_LISTENER = (
     Measure("least_lead_s", "playback_least_lead_seconds", "least lead", "seconds", SECONDS),
 )
 OF_A_REQUEST = Measure("seconds", "request_seconds", "whole request", "seconds", SECONDS)
+OF_A_VERSION = (
+    Measure("seconds", "version_request_seconds", "whole request", "seconds", SECONDS),
+    Measure("first_output_s", "version_first_output_seconds", "first output", "seconds", SECONDS),
+)
 
 
 def written(value: float, unit: Unit) -> str:

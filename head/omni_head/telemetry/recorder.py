@@ -6,7 +6,7 @@ import asyncio
 import importlib
 import logging
 from collections import deque
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
@@ -20,6 +20,7 @@ from omni_head.telemetry.story import Story, story_of
 from omni_head.telemetry.summary import Summary
 from omni_pipeline import Chunk
 from omni_pipeline.config.spec import Pipeline
+from omni_pipeline.config.versions import Version
 from omni_pipeline.errors import OmniError, Overloaded, PipelineError
 
 if TYPE_CHECKING:
@@ -53,14 +54,20 @@ class Recorder:
         self._pending: list[tuple[list[Request], Trace | None, float]] = []
         self._pending_bytes = 0
 
+    def set_versions(self, in_use: Iterable[Version]) -> None:
+        self.catch_up()
+        self.counters.set_versions(in_use)
+
     def begin_trace(self, ticket: Ticket, jobs: Sequence[Job]) -> list[Job]:
         assert self.tracer is not None
         trace = self._traces[ticket] = self.tracer.begin(jobs[0])
         return trace.add_headers(jobs)
 
-    def refused(self, ticket: Ticket, request_id: str, error: OmniError) -> None:
+    def refused(self, ticket: Ticket, job: Job, error: OmniError) -> None:
+        if job.is_probe:
+            return
         self.counters.count_refusal(error.limit if isinstance(error, Overloaded) else "draining")
-        lines.log_refusal(request_id, error)
+        lines.log_refusal(job, error)
         if trace := self._traces.pop(ticket, None):
             trace.refuse(error)
 
@@ -89,7 +96,7 @@ class Recorder:
             try:
                 stories = [story_of(request, now) for request in requests]
                 for story in stories:
-                    self._keep(story)
+                    self._keep(story, is_probe=requests[0].job.is_probe)
                 if trace:
                     trace.end(stories)
             except Exception:
@@ -100,13 +107,15 @@ class Recorder:
                         asyncio.get_running_loop().call_soon(_free_gradually, run.log.chunks)
                 request.discard()
 
-    def _keep(self, story: Story) -> None:
-        self.counters.add(story)
+    def _keep(self, story: Story, *, is_probe: bool) -> None:
         if story.has_moved or story.has_failed:
             self.troubled.append(story)
             lines.log_trouble(story)
         else:
             self.usual.append(story)
+        if is_probe:
+            return
+        self.counters.add(story)
         if self._summary:
             self._summary.add(story)
             lines.log_measures(story)
@@ -128,10 +137,10 @@ def _free_gradually(chunks: list[Chunk]) -> None:
 async def recording(pipelines: Sequence[Pipeline], wanted: Telemetry) -> AsyncIterator[Recorder]:
     tracer = None
     if wanted.otlp_traces_endpoint:
-        tracer = await asyncio.to_thread(_open_tracer, pipelines[0], wanted.otlp_traces_endpoint)
+        tracer = await asyncio.to_thread(_open_tracer, pipelines, wanted.otlp_traces_endpoint)
     if wanted.log_stats:
         lines.stats_log.setLevel(logging.INFO)
-    recorder = Recorder(Summary(pipelines[0]) if wanted.log_stats else None, tracer)
+    recorder = Recorder(Summary() if wanted.log_stats else None, tracer)
     try:
         yield recorder
     finally:
@@ -141,11 +150,11 @@ async def recording(pipelines: Sequence[Pipeline], wanted: Telemetry) -> AsyncIt
             await tracer.close()
 
 
-def _open_tracer(pipeline: Pipeline, endpoint: str) -> Tracer:
+def _open_tracer(pipelines: Sequence[Pipeline], endpoint: str) -> Tracer:
     try:
         importlib.import_module("opentelemetry.exporter.otlp.proto.http")
     except ImportError:
         raise PipelineError('traces need OpenTelemetry: pip install ".[otel]"') from None
     from omni_head.telemetry.tracing import Tracer
 
-    return Tracer(pipeline.name, endpoint)
+    return Tracer(",".join(each.name for each in pipelines), endpoint)

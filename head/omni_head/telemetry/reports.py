@@ -14,9 +14,10 @@ from msgspec.structs import replace
 from omni_head.fleet.pool import StagePool
 from omni_head.fleet.replica_state import ReplicaState
 from omni_head.fleet.status import Launch, Need, Status
+from omni_head.rollout.served import ServedPipeline
 from omni_head.scheduling.request import Request, Run
 from omni_head.scheduling.scheduler import Scheduler
-from omni_head.telemetry.counters import Reading, StageReading
+from omni_head.telemetry.counters import PipelineReading, Reading, StageReading, VersionReading
 from omni_head.telemetry.recorder import Recorder
 from omni_head.telemetry.story import LIVE, Story, last_move, story_of
 
@@ -41,6 +42,8 @@ class Reports:
         return [
             {
                 "id": request.job.id,
+                "pipeline": request.job.version.name,
+                "version": request.job.version.id,
                 "age_s": round(now - request.admitted_at, 3),
                 "priority": request.job.priority,
                 "stages": [self._run(run) for run in request.runs.values()],
@@ -52,11 +55,18 @@ class Reports:
         self._recorder.catch_up()
         counters = self._recorder.counters
         counters.catch_up()
-        histograms, errors = list(counters.histograms.values()), dict(counters.http_errors)
-        calls = self._scheduler.intake.call_count
-        return msgspec.to_builtins(
-            Reading(counters.outcomes, counters.refusals, errors, histograms, self._stages(), calls)
+        served = self._scheduler.catalog.served
+        reading = Reading(
+            outcomes=counters.outcomes,
+            refusals=counters.refusals,
+            http_errors=dict(counters.http_errors),
+            histograms=list(counters.histograms.values()),
+            stages=self._stages(),
+            calls=self._scheduler.intake.call_count,
+            pipelines={name: _pipeline(each) for name, each in served.items() if each.versions},
+            versions=list(counters.versions.values()),
         )
+        return msgspec.to_builtins(reading)
 
     def fleet(self) -> Row:
         now = self._clock()
@@ -126,6 +136,8 @@ class Reports:
             "stage": pool.stage.pool or pool.stage.name,
             "pool": pool.name,
             "version": replica.version and replica.version.id,
+            "role": self._role(pool) if replica.welcome else None,
+            "model": pool.stage.model if replica.welcome else None,  # The handshake has compared it.
             "status": replica.status,
             "address": replica.address,
             "host": replica.host,
@@ -142,6 +154,12 @@ class Reports:
             "note": _note(replica, pool),
         }
 
+    def _role(self, pool: StagePool) -> str | None:
+        """Whether a rollout is bringing the pool's version in, or taking it out."""
+        if pool.use.is_incoming:
+            return "new"
+        return "old" if any(pool in each.outgoing for each in self._scheduler.catalog.rolling) else None
+
     def _run(self, run: Run) -> Row:
         progress = run.log.progress
         return {
@@ -153,6 +171,15 @@ class Reports:
             "chunks": len(run.log.chunks),
             "progress": progress and [progress.done, progress.total],
         }
+
+
+def _pipeline(served: ServedPipeline) -> PipelineReading:
+    versions = {}
+    for live in served.versions:
+        share = served.share if live is served.new else float(live.is_open) - served.share
+        up = {stage: len(pool.up) for stage, pool in live.pools.items()}
+        versions[live.version.id] = VersionReading(share, up)
+    return PipelineReading(served.is_ready, served.phase, versions)
 
 
 def _launch(launch: Launch, now: float) -> Row:
@@ -174,6 +201,8 @@ def _note(replica: ReplicaState, pool: StagePool) -> str:
     notes = [
         word for word, is_so in (("paused", pool.desired.pause), ("asleep", pool.desired.sleep)) if is_so
     ]
+    if not pool.use.is_in_use:
+        notes.append("its version is out of use")
     if not replica.applied.is_settled:
         notes.append("applying settings")
     outcomes = replica.applied.outcomes.items()

@@ -34,6 +34,12 @@ class Story(msgspec.Struct, frozen=True, gc=False):
     stages: list[StageStory]
     playback: PlaybackMetrics | None = None
     """None if nobody listens to it."""
+    pipeline: str = ""
+    version: str = ""
+    earlier: tuple[tuple[str, str], ...] = ()
+    """The id of each version on which it began before this one, and its outcome there."""
+    first_output_s: float | None = None
+    """From its admission, until a stage first had output for the caller."""
 
     @property
     def has_failed(self) -> bool:
@@ -86,4 +92,25 @@ def story_of(request: Request, now: float, waiting_for: Callable[[Run], str | No
     outcome = error.code if error else "ok" if request.has_ended else LIVE
     playback = measure_playback(request, request.playback, now) if request.playback else None
     message = str(error) if error else None
-    return Story(job.id, job.index, outcome, message, began, now - began, stages, playback)
+    return Story(
+        job.id,
+        job.index,
+        outcome,
+        message,
+        began,
+        now - began,
+        stages,
+        playback,
+        job.version.name,
+        job.version.id,
+        request.earlier,
+        _first_output_s(request),
+    )
+
+
+def _first_output_s(request: Request) -> float | None:
+    first = None
+    for run in request.runs.values():
+        if run.step.output and (at := run.timeline.first_output_at) is not None:
+            first = at if first is None else min(first, at)
+    return None if first is None else first - request.admitted_at

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from omni_head.telemetry import measures
+from omni_head.telemetry.lines import name_version
 from omni_head.telemetry.measures import Measure, Unit
 from omni_head.telemetry.story import Story
-from omni_pipeline.config.spec import Pipeline
 from omni_runtime.table import table
 
 _SAMPLE_SIZE = 10_000
+_MAX_TABLES = 512
 _EVERY_STAGE = "(all)"
 _HEADER = ("STAGE", "MEASURE", "COUNT", "MEAN", "P50", "P99", "MAX")
 
@@ -42,10 +43,28 @@ class _Column:
 
 
 class Summary:
-    def __init__(self, pipeline: Pipeline) -> None:
+    """A table for each version of each pipeline that has had requests."""
+
+    def __init__(self) -> None:
+        self._tables: dict[tuple[str, str], _Table] = {}
+
+    def add(self, story: Story) -> None:
+        if (key := (story.pipeline, story.version)) not in self._tables:
+            self._tables[key] = _Table()
+            if len(self._tables) > _MAX_TABLES:
+                del self._tables[next(iter(self._tables))]
+        self._tables[key].add(story)
+
+    def take(self) -> str:
+        """Returns the tables, or "" if there was no request, and resets the summary."""
+        tables, self._tables = self._tables, {}
+        return "\n\n".join(each.written(name_version(*key)) for key, each in tables.items())
+
+
+class _Table:
+    def __init__(self) -> None:
         self._outcomes: Counter[str] = Counter()
-        self._columns: dict[str, dict[str, _Column]] = {stage.name: {} for stage in pipeline.stages}
-        self._columns[_EVERY_STAGE] = {}
+        self._columns: dict[str, dict[str, _Column]] = {}
 
     def add(self, story: Story) -> None:
         self._outcomes[story.outcome] += 1
@@ -59,18 +78,15 @@ class Summary:
                 for measure in measures.OF_A_HANDOFF:
                     self._note(stage.stage, measure, each, f"from {each.source} by {each.transport}: ")
 
-    def take(self) -> str:
-        """Returns the table, or "" if there was no request, and resets the summary."""
-        if not (count := self._outcomes.total()):
-            return ""
+    def written(self, title: str) -> str:
+        count = self._outcomes.total()
         outcomes = ", ".join(f"{number:,} {outcome}" for outcome, number in self._outcomes.most_common())
         rows = [
             [stage if place == 0 else "", label, *column.cells()]
-            for stage, columns in self._columns.items()
+            for stage, columns in sorted(self._columns.items(), key=lambda each: each[0] == _EVERY_STAGE)
             for place, (label, column) in enumerate(columns.items())
         ]
-        self._outcomes, self._columns = Counter(), {stage: {} for stage in self._columns}
-        return f"{count:,} request{'s' * (count != 1)}: {outcomes}\n{table(_HEADER, rows)}"
+        return f"{count:,} request{'s' * (count != 1)}: {outcomes} ({title})\n{table(_HEADER, rows)}"
 
     def _note(self, stage: str, measure: Measure, row: Any, prefix: str = "") -> None:
         if (value := getattr(row, measure.field)) is not None:

@@ -33,22 +33,25 @@ _FAULTS = ("failed", "lost", "stalled")
 class Tracer:
     """Starts traces. It has its own provider, so a program that embeds a head keeps its global one."""
 
-    def __init__(self, pipeline: str, endpoint: str) -> None:
-        resource = Resource.create({"omnifleet.pipeline": pipeline})
+    def __init__(self, pipelines: str, endpoint: str) -> None:
+        resource = Resource.create({"omnifleet.pipeline": pipelines})
         if str(resource.attributes[SERVICE_NAME]).startswith("unknown_service"):
             resource = resource.merge(Resource({SERVICE_NAME: "omnifleet"}))
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(_traces_url(endpoint))))
         self._tracer = self._provider.get_tracer("omnifleet")
-        self._pipeline = pipeline
 
     def begin(self, job: Job) -> "Trace":
         headers = {name.lower(): value for name, value in (job.trace_headers or {}).items()}
         span = self._tracer.start_span(
-            self._pipeline,
+            job.version.name,
             _W3C.extract(headers, Context()),
             trace.SpanKind.SERVER,
-            {"omnifleet.request.id": job.id},
+            {
+                "omnifleet.request.id": job.id,
+                "omnifleet.pipeline": job.version.name,
+                "omnifleet.version": job.version.id,
+            },
         )
         return Trace(self._tracer, span)
 
@@ -88,6 +91,7 @@ class Trace:
                 stories, key=lambda story: (story.outcome not in ("ok", Aborted.code), bool(story.error))
             )
             self._span.set_attribute("omnifleet.outcome", worst.outcome)
+            self._span.set_attribute("omnifleet.version", worst.version)  # A rollout may have chosen another.
             if worst.outcome not in ("ok", Aborted.code):
                 self._span.set_status(trace.StatusCode.ERROR, worst.error_to_publish)
         self._span.end()

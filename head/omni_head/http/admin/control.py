@@ -7,13 +7,15 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from omni_head.control.controller import carry_out, pool_names
+from omni_head.control.controller import carry_out
 from omni_head.control.orders import ORDERS
 from omni_head.control.results import have_succeeded
+from omni_head.control.selection import pool_names
 from omni_head.http.exchange import Exchange
 from omni_head.http.json_response import JsonResponse
 from omni_head.http.openai.bodies import read_object
 from omni_head.requests.validation import convert
+from omni_pipeline.settings import DesiredState
 
 QUESTIONS = ("list_loras", "describe")
 """The read-only orders, which are sent with GET."""
@@ -36,20 +38,17 @@ async def _order(exchange: Exchange, method: str) -> web.StreamResponse:
 
 
 async def is_paused(exchange: Exchange) -> web.StreamResponse:
-    head, names = exchange.head, pool_names(exchange.head, _named_stages(exchange))
-    return _any(
-        "is_paused", {head.pipelines.label(name): head.desired(name).pause is not None for name in names}
-    )
+    return _any(exchange, "is_paused", lambda desired: desired.pause is not None)
 
 
 async def is_sleeping(exchange: Exchange) -> web.StreamResponse:
-    head, names = exchange.head, pool_names(exchange.head, _named_stages(exchange))
-    return _any(
-        "is_sleeping", {head.pipelines.label(name): head.desired(name).sleep is not None for name in names}
-    )
+    return _any(exchange, "is_sleeping", lambda desired: desired.sleep is not None)
 
 
-def _any(question: str, stages: dict[str, bool]) -> web.StreamResponse:
+def _any(exchange: Exchange, question: str, is_so: Callable[[DesiredState], bool]) -> web.StreamResponse:
+    head = exchange.head
+    pools = pool_names(head, _named_stages(exchange), exchange.http.query.get("pipeline"))
+    stages = {head.pipelines.label(pool): is_so(head.desired(pool)) for pool in pools}
     return JsonResponse({question: any(stages.values()), "stages": stages})
 
 

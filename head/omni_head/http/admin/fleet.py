@@ -9,6 +9,7 @@ from omni_head.http.exchange import Exchange
 from omni_head.http.json_response import JsonResponse
 from omni_head.http.openai.bodies import read_object
 from omni_head.requests.validation import Strict, convert
+from omni_pipeline.errors import NotFound, brief
 
 
 class _Size(Strict):
@@ -20,9 +21,17 @@ async def health(exchange: Exchange) -> web.StreamResponse:
 
 
 async def ready(exchange: Exchange) -> web.StreamResponse:
+    """Whether any pipeline is ready, or with `?model=`, whether that one is."""
     head = exchange.head
-    is_ready = head.is_ready
-    content = {"ready": is_ready, "draining": head.is_draining, "stages_without_replica": head.missing_stages}
+    is_ready, missing = head.is_ready, head.missing_stages
+    if (model := exchange.http.query.get("model")) is not None:
+        try:
+            name = exchange.models.find(model).pipeline.name
+        except NotFound:  # This route needs no key, so it suggests no other names.
+            raise NotFound(f'there is no model "{brief(model)}"', param="model") from None
+        missing = list(head.pipelines.status(name).missing_stages)
+        is_ready = not (missing or head.is_draining)
+    content = {"ready": is_ready, "draining": head.is_draining, "stages_without_replica": missing}
     return JsonResponse(content, 200 if is_ready else 503)
 
 

@@ -11,6 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.utils import floatToGoString
 
 from omni_head.http.admin.tenants import tenant_metrics
+from omni_head.http.admin.version_metrics import version_metrics
 from omni_head.http.exchange import Exchange
 from omni_head.store.client import Health
 from omni_head.telemetry import measures
@@ -38,10 +39,12 @@ _OF_A_STAGE = (
     (CounterMetricFamily, "failovers", "Requests moved off a replica that was lost or had stalled."),
     (CounterMetricFamily, "evictions", "Replicas that went down other than by draining."),
 )
+_POOL_LABELS = ("head", "pipeline", "stage", "pool")
 _HISTOGRAMS = (
     *((measure, ()) for measure in (measures.OF_A_REQUEST, *measures.OF_A_LISTENER)),
-    *((measure, ("stage",)) for measure in measures.OF_A_STAGE),
-    *((measure, ("stage", "source", "transport")) for measure in measures.OF_A_HANDOFF),
+    *((measure, ("pipeline", "version")) for measure in measures.OF_A_VERSION),
+    *((measure, ("pipeline", "stage")) for measure in measures.OF_A_STAGE),
+    *((measure, ("pipeline", "stage", "source", "transport")) for measure in measures.OF_A_HANDOFF),
 )
 
 
@@ -78,6 +81,7 @@ class _Heads:
         yield from self._counts()
         yield from self._store()
         yield from self._stages()
+        yield from version_metrics(self.readings)
         yield from self._histograms()
 
     def _counts(self) -> Iterator[Metric]:
@@ -97,21 +101,21 @@ class _Heads:
 
     def _stages(self) -> Iterator[Metric]:
         stages = [
-            ([str(index), name.rpartition("/")[2]], stage)
+            ([str(index), *_labels_of(name)], stage)
             for index, reading in self.readings.items()
             for name, stage in reading.stages.items()
         ]
         replicas = GaugeMetricFamily(
             "omnifleet_replicas",
             "Replicas by status, as each head sees them.",
-            labels=["head", "stage", "status"],
+            labels=[*_POOL_LABELS, "status"],
         )
         for labels, stage in stages:
             for status, count in stage.replicas.items():
                 replicas.add_metric([*labels, status], count)
         yield replicas
         for kind, field, meaning in _OF_A_STAGE:
-            family = kind(f"omnifleet_{field}", meaning, labels=["head", "stage"])
+            family = kind(f"omnifleet_{field}", meaning, labels=_POOL_LABELS)
             for labels, stage in stages:
                 if (value := getattr(stage, field)) is not None:
                     family.add_metric(labels, value)
@@ -128,3 +132,9 @@ class _Heads:
                 buckets = list(zip(bounds[each.metric], [*each.within, each.count], strict=True))
                 families[each.metric].add_metric([str(index), *dict(each.labels).values()], buckets, each.sum)
         yield from families.values()
+
+
+def _labels_of(pool: str) -> tuple[str, str, str]:
+    """A shared pool belongs to no pipeline, and its name also stands for its stage."""
+    pipeline, _, stage = pool.rpartition("/")
+    return pipeline, stage, "" if pipeline else pool

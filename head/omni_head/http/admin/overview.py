@@ -10,12 +10,16 @@ import msgspec
 from aiohttp import web
 
 from omni_head.fleet.status import StageStatus
+from omni_head.head import Head
 from omni_head.http.exchange import Exchange
 from omni_head.http.json_response import JsonResponse
 from omni_head.requests.validation import Strict
+from omni_head.rollout.values import PipelineStatus
 from omni_head.telemetry.counters import StageReading
 from omni_head.telemetry.recorder import REMEMBERED
 from omni_head.telemetry.reports import SUMMED, Row
+from omni_pipeline.config.spec import StageSpec
+from omni_pipeline.config.versions import Version
 from omni_pipeline.errors import InvalidRequest, NotFound, brief
 
 _SATURATED = 0.95
@@ -41,17 +45,17 @@ async def fleet(exchange: Exchange) -> web.StreamResponse:
     head, reports = exchange.head, await exchange.siblings.gather("fleet")
     replicas = _merged(report["replicas"] for report in reports.values())
     readings = [msgspec.convert(report["stages"], dict[str, StageReading]) for report in reports.values()]
+    still_running = [each["pool"] for each in replicas if each["status"] != "down"]
     stages = [
         _stage(name, status, [each[name] for each in readings if name in each], replicas)
-        | {"name": head.pipelines.label(name)}
+        | {"name": head.pipelines.label(name), "pool": name, "users": _users(head, name)}
         | {"launches": reports.get(0, reports[exchange.siblings.index])["launches"].get(name, [])}
-        for name in head.pipelines.pool_names
+        for name in dict.fromkeys([*head.pipelines.pool_names, *still_running])
         if name in readings[0] and (status := head.stage(name))
     ]
     refusals: Counter[str] = Counter()
     for report in reports.values():
         refusals.update(report["refusals"])
-    busiest = max(stages, key=_pressure, default=None)
     content = {
         "pipeline": ", ".join(each.name for each in head.pipelines.current),
         "ready": head.is_ready,
@@ -59,8 +63,9 @@ async def fleet(exchange: Exchange) -> web.StreamResponse:
         "heads": exchange.siblings.count,
         "started_at": min(report["started_at"] for report in reports.values()),
         "refusals": dict(refusals),
-        "bottleneck": busiest["name"] if busiest and _pressure(busiest) >= _SATURATED else None,
+        "bottleneck": _bottleneck(stages),
         "stages": stages,
+        "pipelines": [_pipeline(head, each, stages) for each in head.pipelines.statuses() if _is_shown(each)],
     }
     return JsonResponse(content | _silent_heads(exchange, reports))
 
@@ -96,6 +101,46 @@ def _merged(reports: Iterable[list[Row]]) -> list[Row]:
             if (first := rows.setdefault(row["id"], row)) is not row:
                 first.update({field: first[field] + row[field] for field in SUMMED})
     return list(rows.values())
+
+
+def _users(head: Head, pool: str) -> list[Row]:
+    return [{"pipeline": pipeline, "stage": stage} for pipeline, stage in head.pipelines.users(pool)]
+
+
+def _is_shown(status: PipelineStatus) -> bool:
+    """A pipeline that was removed is not. One that could not be added is, since it says why."""
+    return status.version is not None or (status.rollout is not None and status.rollout.phase != "done")
+
+
+def _pipeline(head: Head, status: PipelineStatus, stages: list[Row]) -> Row:
+    """Its `steps` are the stages of its current version. A step's `pool` is that of a row in `stages`."""
+    version = head.pipelines.version(status.name, status.version) if status.version else None
+    steps = [_step(version, stage) for stage in version.pipeline.stages] if version else []
+    pools = {step["pool"] for step in steps}
+    return {
+        **msgspec.to_builtins(status),
+        "ready": bool(version and not status.missing_stages and not head.is_draining),
+        "aliases": version.pipeline.aliases if version else (),
+        "bottleneck": _bottleneck([each for each in stages if each["pool"] in pools]),
+        "steps": steps,
+    }
+
+
+def _step(version: Version, stage: StageSpec) -> Row:
+    pool = version.pools[stage.name]
+    return {
+        "name": stage.name,
+        "pool": pool.name,
+        "version": pool.version.id,
+        "inputs": stage.inputs,
+        "accepts": stage.accepts,
+        "final_output_type": stage.final_output_type,
+    }
+
+
+def _bottleneck(stages: list[Row]) -> str | None:
+    busiest = max(stages, key=_pressure, default=None)
+    return busiest["name"] if busiest and _pressure(busiest) >= _SATURATED else None
 
 
 def _stage(pool: str, status: StageStatus, readings: list[StageReading], replicas: list[Row]) -> Row:
