@@ -86,7 +86,9 @@ async def test_a_request_with_no_model_gets_the_first_pipeline_that_can_serve_it
 
     assert pipeline_for("/audio/speech", input="hello") == "voice"
     assert pipeline_for("/images/generations", prompt="a cat") == "draw"
-    heard = client.audio.transcriptions.with_raw_response.create(model=openai.omit, file=WAV)
+    with pytest.raises(openai.BadRequestError, match="model: it is required"):  # As at OpenAI.
+        client.audio.transcriptions.create(model=openai.omit, file=WAV)
+    heard = client.audio.transcriptions.with_raw_response.create(model="whisper-1", file=WAV)
     assert story(head, heard.headers["x-request-id"])["pipeline"] == "notes"
     async with calling(head, model=openai.omit) as caller:
         assert caller.session["model"] == "voice"
@@ -108,7 +110,9 @@ async def test_an_adapter_in_a_shared_pool_serves_both_pipelines(head):
     assert [(each["stage"], each["status"]) for each in answer["results"]] == [("llm", "ok")]
     await until(lambda: all("sql" in str(head.call("/v1/models")) for _ in range(10)))
     assert await head.stream(2, model="sql").whole() == "S0 S1 "
-    assert await head.stream(2, model="voice", lora="sql").whole() == "S0 S1 "
+    assert await head.stream(2, model="voice:sql").whole() == "S0 S1 "
+    assert [each.id for each in head.client().models.list()][-2:] == ["sql", "voice:sql"]
+    assert (await head.stream(2, model="draw:sql")).status == 404
     assert await head.stream(2, model="voice").whole() == "0 1 "
     assert head.call("/admin/add_lora", {"name": "gpt-4o", "path": "S"})[0] == 400
     assert head.call("/admin/remove_lora", {"name": "sql", "stages": ["voice/think"]})[1]["ok"]
@@ -228,7 +232,9 @@ async def test_a_pipeline_that_cannot_load_leaves_the_others_serving(cluster):
 
 async def test_a_canary_has_its_own_figures_and_its_failures_count_against_it(cluster):
     head = await cluster.head(cluster.pipeline(synthetic()), "--log-stats", up=1)
-    await command(cluster, head, "apply", cluster.pipeline(synthetic(fail_on="poison")), "--canary", 99)
+    await command(
+        cluster, head, "apply", cluster.pipeline(synthetic(fail_on="poison")), "--canary", 99, "--trial", 0
+    )
     rollout = head.call("/admin/fleet")[1]["pipelines"][0]["rollout"]
     old, new = rollout["old"], rollout["new"]
     assert [head.metric("version_share", version=each) for each in (old, new)] == pytest.approx([0.01, 0.99])
@@ -238,10 +244,11 @@ async def test_a_canary_has_its_own_figures_and_its_failures_count_against_it(cl
     assert f"Version {new} is a canary, and gets 99% of new requests." in text
     assert "(old)" in text and "(new)" in text
 
-    for count in range(1, 10):
-        assert await (answer := head.stream(2, "poison")).whole() == counting(2)
-        if story(head, request_id := answer.headers["x-request-id"])["earlier"]:
-            break
+    count, has_rerun = 0, False
+    while not has_rerun and count < 10:  # One in a hundred goes straight to the old version.
+        count, request_id = count + 1, f"poisoned-{count}"
+        assert await head.stream(2, "poison", headers={"x-request-id": request_id}).whole() == counting(2)
+        has_rerun = bool(story(head, request_id)["earlier"])
     assert head.metric("version_requests_total", version=new, outcome="stage_failed") == 1
     assert head.metric("version_reruns_total", version=new) == 1
     assert head.metric("version_requests_total", version=old, outcome="ok") == count

@@ -88,7 +88,7 @@ class CallPipeline:
         names = [self._name, *self.job_builder.known_loras()]
         named = self.head.pipelines.named(model)
         matches = any(each.name == self._name for each in self.head.pipelines.matching(model))
-        if not (model in names or (named.name == self._name if named else matches)):
+        if not (self.job_builder.lora_named(model) or (named.name == self._name if named else matches)):
             raise NotFound(f"{unknown('model', model, names)}; a call stays with its pipeline", param="model")
 
     def check_accepts(self, modality: Modality, param: str) -> None:

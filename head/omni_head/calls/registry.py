@@ -132,7 +132,7 @@ class Calls:
         return self._detectors
 
     def _pipeline_for(self, changes: Sequence[Json], tenant: Tenant) -> "CallPipeline":
-        """The one that the session's `model` names, or else the first that hears and speaks, or only hears."""
+        """The one that the session's `model` names, or the first that hears and speaks, or only hears."""
         from omni_head.calls.call_pipeline import CallPipeline
 
         given = {key: value for each in filter(None, changes) for key, value in each.items() if value}

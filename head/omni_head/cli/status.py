@@ -97,9 +97,7 @@ def _state(is_ready: bool, is_draining: bool, stages: list[dict[str, Any]]) -> s
         return "is draining"
     if not is_ready:
         missing = [s["name"] for s in stages if not any(each["status"] == "up" for each in s["replicas"])]
-        return (
-            f"is not ready: no replica is up for {', '.join(missing) or 'one of its stages, in its version'}"
-        )
+        return f"is not ready: no replica is up for {', '.join(missing) or 'its version'}"
     held = [f"{stage['name']} is {how}" for stage in stages if (how := _paused_or_asleep(stage))]
     return f"is up, but {', '.join(held)}" if held else "is ready"
 

@@ -35,12 +35,8 @@ def check_none_is_shared(head: Head, stages: Stages, pipeline: str | None) -> No
             named = {name for name, stage in users if given & _names_of(head, name, stage)}
         else:
             named = {pipeline}
-        everyone = dict.fromkeys(name for name, _ in users)
-        if (
-            pool not in given
-            and len(everyone) > 1
-            and (others := [f'"{n}"' for n in everyone if n not in named])
-        ):
+        others = [f'"{name}"' for name in dict(users) if name not in named]
+        if named and others and pool not in given:
             raise InvalidRequest(
                 f'pool "{pool}" is shared, so this would also stop {" and ".join(others)}; '
                 "name only other stages, or allow it with include_shared (--include-shared)",

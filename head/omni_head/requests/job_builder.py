@@ -85,9 +85,16 @@ class JobBuilder:
 
     def for_model(self, job: Job, model: str) -> Job:
         """If `model` names an adapter, and not the pipeline, the job gets that adapter."""
-        if model == self.pipeline.name or model in self.pipeline.aliases or model not in self.known_loras():
+        if model == self.pipeline.name or model in self.pipeline.aliases:
             return job
-        return self.with_lora(job, model)
+        return self.with_lora(job, name) if (name := self.lora_named(model)) else job
+
+    def lora_named(self, model: str) -> str | None:
+        """`model` is ADAPTER, or PIPELINE:ADAPTER, which tells apart the pipelines that have one adapter."""
+        known = self.known_loras()
+        return next(
+            (name for name in (model, model.removeprefix(f"{self.pipeline.name}:")) if name in known), None
+        )
 
     def with_lora(self, job: Job, name: str) -> Job:
         """Gives the adapter to each stage on the job's route that has it."""

@@ -29,8 +29,9 @@ class Models:
         """By a pipeline's name or alias, then by an adapter's name, and then by an alias's pattern."""
         if (version := self.head.pipelines.named(model)) and tenant.may_use(version.name):
             return self.builder(version)
-        if builder := self.listed(tenant).get(model):
-            return builder
+        for builder in self.all(tenant):
+            if builder.lora_named(model):
+                return builder
         for version in self.head.pipelines.matching(model):
             if tenant.may_use(version.name):
                 return self.builder(version)
@@ -45,7 +46,10 @@ class Models:
                 alias: builder for alias in builder.pipeline.aliases if self.head.pipelines.named(alias)
             }
         for builder in builders:
-            names |= {name: builder for name in builder.known_loras() if name not in names}
+            names |= {
+                f"{builder.pipeline.name}:{name}" if name in names else name: builder
+                for name in builder.known_loras()
+            }
         return names
 
     def first_with(
