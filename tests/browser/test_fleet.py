@@ -16,7 +16,7 @@ pytestmark = pytest.mark.asyncio(loop_scope="session")
 
 
 async def edges(page):
-    paths = page.locator("#edges [data-to]")
+    paths = page.locator(".edges [data-to]")
     return set(await paths.evaluate_all("all => all.map(({dataset}) => `${dataset.from} ${dataset.to}`)"))
 
 

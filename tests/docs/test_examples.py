@@ -40,6 +40,8 @@ POLICY = block("pipeline-file", "class Pack")
 ENCODE, RDMA = block("payloads", "class Encode"), block("payloads", "class Rdma")
 LORA, LORA_BY_SHELL = block("control", "omni.add_lora"), block("control", "omni-head add-lora")
 SCALED, SCALE = block("scaling", "name: demo"), block("scaling", "omni-head scale")
+WRITER, EDITOR = block("pipelines", "name: writer"), block("pipelines", "name: editor")
+SEVERAL_PIPELINES = block("pipelines", "omni-head check"), block("pipelines", "omni-head pause")
 CERTIFICATES = block("security", "openssl req")
 WATCH = [block("observability", words) for words in ("--otlp", "omni-head explain", "--watch")]
 SESSIONS = [
@@ -234,6 +236,14 @@ async def test_the_python_api(cluster):
 @pytest.mark.parametrize(("blocks", "printed"), SESSIONS, ids=[str(blocks[-1]) for blocks, _ in SESSIONS])
 async def test_a_session(cluster, blocks, printed):
     assert re.search(printed, await follow(cluster, *blocks))
+
+
+async def test_several_pipelines(cluster):
+    (cluster.folder / "writer.yaml").write_text(WRITER.text)
+    (cluster.folder / "editor.yaml").write_text(EDITOR.text)
+    log = await follow(cluster, *SEVERAL_PIPELINES)
+    assert '"model":"editor"' in log and "llm goes from 2 to 3" in log
+    assert log.count("llm is a shared pool, used by writer/write, editor/draft.") == 2
 
 
 async def test_scaling_by_hand(cluster):

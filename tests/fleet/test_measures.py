@@ -92,7 +92,7 @@ def test_python_outputs_have_each_payloads_size_and_generate_ends_with_a_summary
     assert relayed.bytes < 1000 and 0 < fetched.seconds <= second.metrics["b"].run_s + 0.002
 
     two, one = (message for message in caplog.messages if "MEASURE" in message)
-    assert two.startswith("2 requests: 2 ok\n") and one.startswith("1 request: 1 ok\n")
+    assert two.startswith("2 requests: 2 ok (test, version ") and one.startswith("1 request: 1 ok (")
     assert re.search(r"tokens in +2 +1.5 +1 +2 +2\n", two)
     assert re.search(r"from a by shm: size +2( +3.0 MiB){4}\n", two)
 

@@ -64,7 +64,9 @@ async def test_each_attempt_is_a_span_in_the_callers_trace(cluster, receiver):
     assert await stream.whole() == counting(100)
 
     (whole,) = await until(lambda: receiver.named("test"))
-    assert (whole.parent_span_id.hex(), facts(whole)) == (PARENT, {"request.id": "r", "outcome": "ok"})
+    version = head.call("/admin/fleet")[1]["pipelines"][0]["version"]
+    assert whole.parent_span_id.hex() == PARENT
+    assert facts(whole) == {"request.id": "r", "outcome": "ok", "pipeline": "test", "version": version}
     assert receiver.resource["service.name"] == "omnifleet"
     assert {span.trace_id.hex() for span in receiver.spans} == {TRACE}
     (lost, done), (later,) = receiver.named("a"), receiver.named("b")

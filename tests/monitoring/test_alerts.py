@@ -29,16 +29,29 @@ HEALTHY = {
     QUEUE("+Inf"): "0+1000x30",
     STALL("0.05"): "0+995x30",
     STALL("+Inf"): "0+1000x30",
+    'version_requests_total{pipeline="p",version="new",outcome="ok"}': "0+10x30",
+    'rollout_phase{pipeline="long-ago",phase="reverted"}': "0x5 1x25",
+    'store_up{head="0"}': "1x30",
+    "tenants_file_ok": "1x30",
 }
 TROUBLES = {
     "OmnifleetNoHead": {'head_up{head="0"}': "1x10 stale"},
     "OmnifleetHeadIsSilent": {'head_up{head="1"}': "0x30"},
-    "OmnifleetStageHasNoReplica": {'replicas_needed{stage="cold"}': "0.01x30"},
+    "OmnifleetStageHasNoReplica": {  # Another pipeline's stage of that name has replicas.
+        'replicas{pipeline="other",stage="a",status="up"}': "0x30",
+        'replicas_needed{pipeline="other",stage="a"}': "0.01x30",
+    },
     "OmnifleetRequestsFail": {'requests_total{outcome="timed_out"}': "0+50x30"},
     "OmnifleetRefusesRequests": {'refusals_total{reason="max_queue"}': "0+1x30"},
     "OmnifleetReplicasKeepDying": {'evictions_total{stage="a",head="0"}': "0x20 3x10"},
     "OmnifleetQueueIsSlow": {QUEUE("5.0"): "0+800x30"},
     "OmnifleetSpeechStalls": {STALL("0.05"): "0+950x30"},
+    "OmnifleetVersionFails": {
+        'version_requests_total{pipeline="p",version="new",outcome="stage_failed"}': "0+2x30"
+    },
+    "OmnifleetRolloutWasReverted": {'rollout_phase{pipeline="p",phase="reverted"}': "0x25 1x5"},
+    "OmnifleetStoreIsAway": {'store_up{head="1"}': "0x30"},
+    "OmnifleetTenantsFileIsBad": {"tenants_file_ok": "0x30"},
 }
 
 

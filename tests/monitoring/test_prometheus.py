@@ -24,7 +24,9 @@ def dashboard_queries():
 
 async def test_every_query_finds_numbers_in_what_a_head_exports(cluster):
     pipeline = cluster.pipeline(*EVERY_MEDIUM)
-    head, address = await cluster.head(pipeline, up=4), f"127.0.0.1:{free_port()}"
+    (tenants := cluster.folder / "tenants.yaml").write_text("tenants: [{name: a, keys: [none]}]")
+    head = await cluster.head(pipeline, "--tenants", tenants, up=4, env={"OMNI_API_KEY": "default"})
+    address = f"127.0.0.1:{free_port()}"
     job = {"job_name": "head", "scrape_interval": "200ms", "static_configs": [{"targets": [head.url[7:]]}]}
     (cluster.folder / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
     cluster.start("prometheus", "--config.file=prometheus.yml", f"--web.listen-address={address}")

@@ -96,7 +96,9 @@ class Recorder:
             try:
                 stories = [story_of(request, now) for request in requests]
                 for story in stories:
-                    self._keep(story, is_probe=requests[0].job.is_probe)
+                    self._keep(story)
+                    if not requests[0].job.is_probe:
+                        self._count(story)
                 if trace:
                     trace.end(stories)
             except Exception:
@@ -107,14 +109,14 @@ class Recorder:
                         asyncio.get_running_loop().call_soon(_free_gradually, run.log.chunks)
                 request.discard()
 
-    def _keep(self, story: Story, *, is_probe: bool) -> None:
+    def _keep(self, story: Story) -> None:
         if story.has_moved or story.has_failed:
             self.troubled.append(story)
             lines.log_trouble(story)
         else:
             self.usual.append(story)
-        if is_probe:
-            return
+
+    def _count(self, story: Story) -> None:
         self.counters.add(story)
         if self._summary:
             self._summary.add(story)

@@ -114,7 +114,7 @@ def _is_shown(status: PipelineStatus) -> bool:
 
 def _pipeline(head: Head, status: PipelineStatus, stages: list[Row]) -> Row:
     """Its `steps` are the stages of its current version. A step's `pool` is that of a row in `stages`."""
-    version = head.pipelines.version(status.name, status.version) if status.version else None
+    version = next(iter(head.pipelines.versions(status.name)), None)
     steps = [_step(version, stage) for stage in version.pipeline.stages] if version else []
     pools = {step["pool"] for step in steps}
     return {

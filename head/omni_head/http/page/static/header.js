@@ -1,4 +1,4 @@
-// The top of the page: which pipeline this is, and how it and its head are doing.
+// The top of the page: which pipelines these are, and how they and their head are doing.
 
 import { byId, html, patch, setText } from "./dom.js";
 import { ApiError } from "./api.js";
@@ -28,11 +28,13 @@ function readiness({ ready, draining, stages }) {
 }
 
 function badges(fleet) {
-  const { stages, silent_heads: silent } = fleet;
+  const { stages, pipelines, silent_heads: silent } = fleet;
+  const unready = pipelines.filter(({ ready, version }) => version && !ready);
   const word = readiness(fleet);
   const tone = { ready: "good", loading: "live" }[word] ?? "warn";
   return [
     word && html(`span.badge.${tone}`, word),
+    fleet.ready && unready.length > 0 && html("span.badge.warn", `${counted(unready.length, "pipeline")} not ready`),
     [...new Set(stages.map(holdOf))].map((hold) => hold && html("span.badge.warn", hold)),
     stages.some(hasFailedLaunch) && html("span.badge.bad", "restarting a replica"),
     silent && html("span.badge.warn", `${counted(silent.length, "head")} silent, and not counted`),

@@ -13,6 +13,7 @@ import { hangUp, offerModels } from "./playground.js";
 import { showRefusals } from "./refusals.js";
 import { Restarts } from "./restarts.js";
 import { forgetHistories } from "./stage.js";
+import { stageNames } from "./status.js";
 import { followStory } from "./story.js";
 import { fetchTimeline, forgetRows, showTimeline } from "./timeline.js";
 
@@ -32,7 +33,7 @@ const fleetPanel = new Panel({
       forgetHistories();
     }
     showName(fleet.pipeline);
-    colourStages(fleet.stages.map((stage) => stage.name));
+    colourStages(stageNames(fleet));
     showGraph(fleet);
     showRefusals(fleet);
     showTimeline(timeline, fleet);
@@ -49,7 +50,7 @@ const playgroundPanel = new Panel({
   everyMs: 3000,
   async load() {
     const { data: models } = await api.json("models");
-    showName(models[0].id);
+    if (fleetPanel.phase !== "open") showName(models[0]?.id);
     offerModels(models);
   },
 });

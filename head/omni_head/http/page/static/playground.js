@@ -1,4 +1,4 @@
-// Composes a prompt of the kinds that the pipeline takes, and sends it with the conversation so far. Starts calls.
+// Composes a prompt of the kinds that the chosen model takes, and sends it with the conversation so far. Starts calls.
 
 import { answersOf } from "./inference.js";
 import { kindOf, whyNotAttached } from "./attachments.js";
@@ -44,7 +44,7 @@ export function offerModels(offered) {
     models.map(({ id }) => html("option", { "data-key": id, value: id }, id)),
   );
   byId("model").hidden = models.length < 2;
-  answers = answersOf(models[0]);
+  answers = chosenModel() ? answersOf(chosenModel()) : [];
   const choice = ({ label }, index) =>
     html(
       "label",
@@ -53,12 +53,14 @@ export function offerModels(offered) {
       label,
     );
   patch(byId("answers"), answers.map(choice));
+  if (answers.length && !chosen()) byId("answers").querySelector("input").checked = true;
   if (answers.some(({ outputs }) => outputs.includes("audio"))) refreshVoices(byId("model").value, draw);
   draw();
 }
 
 export const hangUp = () => call?.hangUp();
 
+const chosenModel = () => models.find(({ id }) => id === byId("model").value);
 const chosen = () =>
   answers[[...byId("answers").querySelectorAll("input")].findIndex((input) => input.checked)];
 const takes = (kind) => chosen()?.from.includes(kind) ?? false;
@@ -72,7 +74,7 @@ function draw() {
 
   byId("composer").hidden = !answers.length;
   byId("answers").hidden = answers.length < 2 || Boolean(call);
-  byId("model").disabled = Boolean(call);
+  byId("model").disabled = Boolean(call || activity);
   drawVoicePicker({ speaks: chosen()?.outputs.includes("audio"), isInCall: Boolean(call) });
   drawCallBar(call, { isOffered: takes("audio"), isPossible: !activity && !whyNoMicrophone() });
   newButton.hidden = !turns.length || Boolean(call);
@@ -104,8 +106,9 @@ function placeholder() {
 }
 
 function invitation() {
+  if (!models.length) return "There is no model to try.";
   if (!answers.length) {
-    const outputs = [...new Set(Object.values(models[0].outputs).flat())].join(" and ");
+    const outputs = [...new Set(Object.values(chosenModel().outputs).flat())].join(" and ");
     return `The playground has no way to try this pipeline${outputs && `, which answers with ${outputs}`}. Use the API.`;
   }
   if (call) return "Say something. To interrupt an answer, speak over it.";
@@ -294,4 +297,8 @@ fileInput.addEventListener("change", () => {
   showError(refusal);
 });
 newButton.addEventListener("click", startNewConversation);
+byId("model").addEventListener("change", () => {
+  errorMessage = null;
+  offerModels(models);
+});
 byId("answers").addEventListener("change", () => showError(null));

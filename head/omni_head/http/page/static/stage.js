@@ -21,7 +21,9 @@ export function stageCard(stage, isBusiest) {
   const obstacle = obstacleOf(stage);
   const isBottleneck = isBusiest && !obstacle; // More slots would not help a stage that cannot use any.
   const label = isBottleneck ? "bottleneck" : holdOf(stage);
-  const engine = [stage.engine.split("/").at(-1), stage.model?.split("/").at(-1)].filter(Boolean).join(" · ");
+  const engine = [stage.engine.split("/").at(-1), stage.model?.split("/").at(-1), stage.version]
+    .filter(Boolean)
+    .join(" · ");
   const troubles = [
     stage.failovers && counted(stage.failovers, "failover"),
     stage.evictions && counted(stage.evictions, "eviction"),
@@ -37,7 +39,8 @@ export function stageCard(stage, isBusiest) {
     },
     html("h3.named", { title: name }, name),
     label && html("span.badge", label),
-    html("p.engine", { title: stage.model ?? stage.engine }, engine),
+    html("p.engine", { title: [stage.model ?? stage.engine, stage.version].filter(Boolean).join(", version ") }, engine),
+    usersLine(stage),
     html(
       "div.load",
       html("p.running", html("b", number(stage.running)), ` of ${counted(stage.slots, "slot")}`),
@@ -55,13 +58,32 @@ export function stageCard(stage, isBusiest) {
     launchList(stage.launches),
     obstacle === "missing" &&
       html("p.none", "No replica is up. Start one with ", html("code", `omni-replica … --stage ${name}`)),
-    html(
-      "footer",
-      html("span", `takes ${stage.accepts.join(", ")}`),
-      stage.final_output_type && html("span", `answers in ${stage.final_output_type}`),
-      troubles.length > 0 && html("span.troubles", troubles.join(" · ")),
-    ),
+    html("footer", modalities(stage), troubles.length > 0 && html("span.troubles", troubles.join(" · "))),
   );
+}
+
+/** For a stage whose pool already has a card. */
+export function sharedCard(stage) {
+  const { name } = stage;
+  return html(
+    "article.stage.shared",
+    { "data-key": name, "aria-label": `Stage ${name}`, style: colourOf(name) },
+    html("h3.named", { title: name }, name),
+    usersLine(stage),
+    html("footer", modalities(stage)),
+  );
+}
+
+const modalities = ({ accepts, final_output_type: output }) => [
+  html("span", `takes ${accepts.join(", ")}`),
+  output && html("span", `answers in ${output}`),
+];
+
+/** Only a shared pool's name has no slash. */
+function usersLine({ pool, users }) {
+  if (pool.includes("/") || !users.length) return null;
+  const names = users.map(({ pipeline, stage }) => `${pipeline}/${stage}`);
+  return html("p.users", "pool ", html("b", pool), `, used by ${names.join(", ")}`);
 }
 
 function listenerLine({ listeners, listeners_waiting: waiting, listener_capacity: capacity }) {
@@ -77,9 +99,9 @@ function inListOrder(replicas) {
 }
 
 /** A column for each sample, with the queue on top of what runs. */
-function historyChart({ name, running, queued, slots }) {
-  const history = [...(histories.get(name) ?? []), { running, queued }].slice(-SAMPLES);
-  histories.set(name, history);
+function historyChart({ pool, running, queued, slots }) {
+  const history = [...(histories.get(pool) ?? []), { running, queued }].slice(-SAMPLES);
+  histories.set(pool, history);
   const most = Math.max(1, slots, ...history.map((each) => each.running + each.queued));
   const columns = (bottom, top) =>
     history
@@ -113,9 +135,9 @@ function replicaRow(replica, stage) {
     html(
       "span.id",
       {
-        title: `${id}\n${status} on ${replica.host}, process ${replica.pid}\n${number(replica.served)} served`,
+        title: `${id}\n${status} on ${replica.host}, process ${replica.pid}\n${number(replica.served)} served\n${whatItRuns(replica)}`,
       },
-      id.replace(`${stage.name}-`, ""),
+      id.replace(`${replica.stage}-`, ""),
     ),
     status === "up"
       ? [html("span.meter"), html("span.share", `${load}/${capacity}`)]
@@ -130,9 +152,15 @@ function replicaRow(replica, stage) {
       },
       "Drain",
     ),
+    isOfAnotherVersion(replica, stage) && html("span.runs", { title: whatItRuns(replica) }, whatItRuns(replica)),
     note && html("span.note", { title: note }, note),
   );
 }
+
+/** The card itself names the version and the model of the others. */
+const isOfAnotherVersion = ({ role, version }, stage) => Boolean(role || (version && version !== stage.version));
+
+const whatItRuns = ({ role, version, model }) => [role, version, model].filter(Boolean).join(" · ");
 
 function replicaMap(replicas) {
   const tile = (replica, index) =>

@@ -14,3 +14,8 @@ export function obstacleOf(stage) {
 
 /** "asleep", "paused" or null. A stage can be asleep or paused before it has a replica. */
 export const holdOf = ({ asleep, paused }) => (asleep ? "asleep" : paused ? "paused" : null);
+
+/** Stages of one name have one colour, in whichever pipeline. */
+export const stageNames = ({ pipelines }) => [
+  ...new Set(pipelines.flatMap(({ steps }) => steps.map(({ name }) => name))),
+];

@@ -52,6 +52,11 @@ function showStory(story) {
     byId("story-content"),
     html("header", title(story.id), outcomeBadge(story)),
     html("p.quiet", `${choice} at ${timeOfDay(story.admitted_at)} and ${state} ${duration(story.seconds)}.`),
+    html(
+      "p.quiet",
+      story.earlier.map(([version, outcome]) => `It began on version ${version}, and ended ${outcome} there. `),
+      `Its pipeline is ${story.pipeline}, version ${story.version}.`,
+    ),
     story.error && html("p.error", story.error),
     html(
       "div.chart",

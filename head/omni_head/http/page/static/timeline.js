@@ -6,6 +6,7 @@ import { byId, html, patch } from "./dom.js";
 import { admin } from "./api.js";
 import { findSameStory } from "./story_matching.js";
 import { refusedInAll } from "./refusals.js";
+import { stageNames } from "./status.js";
 import { openStory } from "./story.js";
 import { duration, timeOfDay } from "./labels.js";
 
@@ -51,7 +52,7 @@ export function showTimeline({ filter, pinned, others }, fleet) {
 
   const scale = scaleFor(Math.max(0, ...rows.map((row) => row.seconds)));
   const views = (isPinned) =>
-    rows.filter((row) => row.isPinned === isPinned).map((row) => rowView(row, scale));
+    rows.filter((row) => row.isPinned === isPinned).map((row) => rowView(row, scale, fleet.pipelines.length > 1));
   const [above, below] = [views(true), views(false)];
   patch(
     list,
@@ -62,7 +63,7 @@ export function showTimeline({ filter, pinned, others }, fleet) {
   );
   list.style.setProperty("--steps", scale.steps);
   patch(byId("ruler"), rows.length > 0 && ruler(scale));
-  patch(byId("legend"), legend(fleet.stages));
+  patch(byId("legend"), legend(stageNames(fleet)));
   byId("held").hidden = !isHeld;
 }
 
@@ -89,7 +90,7 @@ function keyed(stories) {
   });
 }
 
-function rowView(story, scale) {
+function rowView(story, scale, namesPipeline) {
   return html(
     "li",
     { "data-key": story.key },
@@ -97,7 +98,7 @@ function rowView(story, scale) {
       "button.request",
       { "data-outcome": story.outcome, onclick: () => openStory(story) },
       html("span.time", timeOfDay(story.admitted_at)),
-      html("span.id", { title: story.id }, story.id),
+      html("span.id", { title: story.id }, namesPipeline && html("b", `${story.pipeline} `), story.id),
       html(
         "span.tracks",
         story.stages.map((stageRecord) => track(stageRecord, story, scale)),
@@ -109,10 +110,10 @@ function rowView(story, scale) {
   );
 }
 
-function legend(stages) {
+function legend(names) {
   const sample = (kind, meaning) => html("span.sample", html("span.track", html(`span.${kind}`)), meaning);
   return [
-    stages.map(({ name }) => html("span.named", { style: colourOf(name) }, name)),
+    names.map((name) => html("span.named", { style: colourOf(name) }, name)),
     sample("wait", "waiting"),
     sample("break", "replica lost, stalled or failed"),
   ];
