@@ -45,6 +45,8 @@ SEVERAL_PIPELINES = block("pipelines", "omni-head check"), block("pipelines", "o
 CERTIFICATES = block("security", "openssl req")
 WATCH = [block("observability", words) for words in ("--otlp", "omni-head explain", "--watch")]
 SESSIONS = [
+    ([block("upgrades", "--dry-run")], r"dry run[\s\S]*is at version[\s\S]*is at version"),
+    ([block("upgrades", "--canary")], r"10% of the traffic[\s\S]*is at version"),
     ([block("store", "sqlite:"), Block("", "sh", "curl localhost:8000/v1/audio/voices")], "uploaded_voices"),
     (WATCH, r"r2 came at .* ended ok[\s\S]*synthetic is ready[\s\S]*\"bottleneck\": null"),
     ([block("observability", "--log-stats")], "1 request: 1 ok"),

@@ -94,6 +94,15 @@ class Load:
             self.words[await word_from(head, 40 if number else 4, **self._body)] += 1
 
 
+async def stop_gently(load, head):
+    """As a load balancer would: it sends the head no more, and then the head drains."""
+    load.heads.remove(head)
+    before = load.words.total()
+    await until(lambda: load.words.total() > before)
+    head.process.terminate()
+    assert await head.process.exit_status() == 0
+
+
 async def command(cluster, head, *arguments, status=0):
     process = await cluster.finish("omni-head", *arguments, "--url", head.url)
     assert process.returncode == status, process.log

@@ -10,8 +10,9 @@ import tarfile
 import pytest
 
 from omni_wire.messages import PROTOCOL
-from tests.cluster import ROOT, counting, custom, synthetic, until
+from tests.cluster import ROOT, counting, custom, free_port, synthetic, until
 from tests.fleet.secret_phases import OLD, as_on_another_host, in_phase
+from tests.fleet.versioned import Load, Project, command, rollout_of, stop_gently
 
 pytestmark = pytest.mark.install
 LAST_RELEASE = "b8fd2f6"
@@ -72,3 +73,40 @@ async def test_a_replica_of_the_last_release_is_never_given_a_video_that_it_woul
     status, answer = ask({"type": "video_url", "video_url": {"url": url}})
     assert status == 503 and 'older release, which has no "video"' in answer["error"]["message"]
     assert ask({"type": "text", "text": "hello"})[0] == 200
+
+
+async def test_the_documented_upgrade_from_the_last_release_loses_nothing(cluster, released):
+    """The coordinator, then the replicas, and then the heads. The first rollout follows."""
+    project, port = Project(cluster.folder), free_port()
+    address, path, flags = f"127.0.0.1:{port}", project.write("a", "a"), ("--worker-backend", "none")
+    coordinator = cluster.start("omni-coordinator", "--port", port, env=released)
+    old_head = await cluster.head(path, *flags, coordinator=address, env=released)
+    old = [cluster.replica(path, address, stage=stage, env=released) for stage in (0, 1)]
+    await old_head.up(2)
+
+    async with Load(old_head) as load:
+        coordinator.terminate()
+        await coordinator.exit_status()
+        cluster.coordinator(port)
+        for stage, replica in enumerate(old):
+            cluster.replica(path, address, stage=stage)
+            await old_head.up(3)
+            replica.terminate()
+            assert await replica.exit_status() == 0
+            await old_head.up(2)
+        load.heads.append(head := await cluster.head(path, *flags, coordinator=address, up=2))
+        await stop_gently(load, old_head)
+
+        await command(cluster, head, "apply", project.write("b", "a"), "--trial", 0, "--no-wait")
+        cluster.replica(path, address)
+        await until(lambda: rollout_of(head)["phase"] == "done" and load.words["xba"])
+    assert set(load.words) == {"xaa", "xba"}
+
+
+async def test_a_head_that_starts_its_replicas_is_upgraded_beside_itself(cluster, released):
+    path = Project(cluster.folder).write("a", "a")
+    old_head = await cluster.head(path, up=2, env=released)
+    async with Load(old_head) as load:
+        load.heads.append(await cluster.head(path, up=2))
+        await stop_gently(load, old_head)
+    assert set(load.words) == {"xaa"}

@@ -51,7 +51,12 @@ class VersionedReplica(Replica):
 
     def step(self, slot):
         work, bug = self.work[slot], self.traits["bug"]
-        if bug == "fails all" or (bug == "fails callers" and work.submit.request_id != "probe"):
+        is_due = {
+            "fails all": True,
+            "fails callers": work.submit.request_id != "probe",
+            "fails late": work.position > 2,
+        }
+        if is_due.get(bug):
             self._end(slot, wire.Failed(work.submit.attempt, "a new bug", False, None))
         else:
             super().step(slot)
@@ -100,12 +105,15 @@ class RolloutHead(Head):
         super().__init__(world)
         self.catalog, self.served = self.scheduler.catalog, self.scheduler.catalog.served["sim"]
         self.tickets, self.has_heard, self.had_a_fault = {}, False, False
-        self._coordinator, self._published, self._probe = None, None, None
+        self._coordinator, self._published, self._probe, self._started_at = None, None, None, self.clock.now
 
     def ask(self, job_id, tokens, version=None, **fields):
         version = version or self.catalog.current[0]
         route, params = route_to_every_output(version.pipeline, "text"), SamplingParams(max_tokens=tokens)
-        job, ticket = Job(job_id, Prompt("@"), version, route, {"a": params}, **fields), Ticket(self.clock.now)
+        job, ticket = (
+            Job(job_id, Prompt("@"), version, route, {"a": params}, **fields),
+            Ticket(self.clock.now),
+        )
         self.tickets[ticket] = []
         self.scheduler.submit(ticket, [job], True, self.clock.now)
         return ticket
@@ -145,6 +153,7 @@ class RolloutHead(Head):
         )
 
     def _hear(self, _, news):
+        self.had_a_fault |= not self.has_heard and self.clock.now > self._started_at + 5
         self.has_heard, (settings, snapshots) = True, news
         self.catalog.merge_settings("sim", settings)
         for pool, records in snapshots.items():
@@ -155,7 +164,7 @@ class RolloutWorld:
     def __init__(self, seed):
         self.random, self.clock = Random(seed), Clock()
         random = self.random
-        self.bug = random.choice([None, None, None, "cannot load", "fails all", "fails callers"])
+        self.bug = random.choice([None] * 4 + ["cannot load", "fails all", "fails callers", "fails late"])
         self.is_managed, self.has_spare = random.random() < 0.4, random.random() < 0.6
         self.pipeline, self.next_pipeline = self._random_pipelines()
         self.has_spare |= self.is_managed and any(each.num_replicas < 2 for each in self.pipeline.stages)
@@ -201,11 +210,14 @@ class RolloutWorld:
         assert numbers == list(range(len(numbers))), f"a gap or a repeat: {texts}"
         if request.error is None:
             assert len(numbers) == request.job.params["a"].max_tokens, f"{request.job.id} is not whole"
-            was_moved = any(r.ending == "redone" for run in request.runs.values() for r in run.timeline.records)
+            was_moved = any(
+                r.ending == "redone" for run in request.runs.values() for r in run.timeline.records
+            )
             self.endings["moved" if was_moved else "old" if marks <= versions[0] else "new"] += 1
             return
-        has_passed_its_trial = head.served.phase in ("finishing", "done") and "a new bug" in str(request.error)
-        is_excused = has_passed_its_trial or head.had_a_fault or self.has_lost_a_replica
+        cannot_move = bool(texts) or head.served.phase in ("finishing", "done")
+        is_disturbed = head.had_a_fault or not head.has_heard or self.has_lost_a_replica
+        is_excused = is_disturbed or (cannot_move and "a new bug" in str(request.error))
         assert is_excused, f"{request.job.id} was lost in phase {head.served.phase}: {request.error}"
         self.endings["failed"] += 1
 
@@ -293,7 +305,9 @@ class RolloutWorld:
             name, size = (stage := (plan.new or plan.old).stage).name, stage.num_replicas
             if (counts := replica_counts(plan, size, self.has_spare)).needs_swap:
                 head.scheduler.rollouts.make_way(plan.new.id)
-            wanted = {pool.id.version: n for pool, n in zip((plan.old, plan.new), counts[:2], strict=True) if pool}
+            wanted = {
+                pool.id.version: n for pool, n in zip((plan.old, plan.new), counts[:2], strict=True) if pool
+            }
             for version in {each.version: None for each in self._alive(name)}:
                 for replica in self._serving(name, version)[wanted.get(version, 0) :]:
                     self._stop(replica)

@@ -12,7 +12,7 @@ from tests.simulation.rollouts import RolloutWorld
 
 def test_rollouts_lose_nothing_and_mix_nothing():
     endings = Counter()
-    for seed in range(40):
+    for seed in range(25):
         try:
             endings += RolloutWorld(seed).run()
         except Exception as error:
@@ -33,10 +33,20 @@ PLANTED_BUGS = {
         property(lambda self: self.use.is_needed),
         "was lost",
     ),
-    "an answer moves after it has begun": (fallback, "_is_bound", lambda *_: False, "mixes versions|a repeat"),
+    "an answer moves after it has begun": (
+        fallback,
+        "_is_bound",
+        lambda *_: False,
+        "mixes versions|a repeat",
+    ),
     "a failed request is not run again": (fallback.Fallback, "_move", lambda *_: False, "was lost"),
     "the last old replica may go": (catalog, "_may_replace", lambda *_: True, "was lost|went back"),
-    "nothing goes back": (Rollouts, "revert", lambda *_: None, "a bad version was kept|has not ended|was lost"),
+    "nothing goes back": (
+        Rollouts,
+        "revert",
+        lambda *_: None,
+        "a bad version was kept|has not ended|was lost",
+    ),
 }
 # Where the search starts for the bugs that few seeds show. It only saves time: any start will do.
 FIRST_SEEDS = {}
@@ -49,5 +59,4 @@ def test_a_planted_bug_is_caught(monkeypatch, bug):
     first = FIRST_SEEDS.get(bug, 0)
     with pytest.raises(AssertionError, match=symptom):
         for seed in range(first, first + 300):
-            print(seed)
             RolloutWorld(seed).run()

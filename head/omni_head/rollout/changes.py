@@ -1,5 +1,6 @@
 """Describes how two versions of a pipeline differ."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +11,7 @@ from omni_pipeline.config.spec import PipelineSpec, StageSpec
 from omni_pipeline.config.versions import Version
 from omni_pipeline.errors import brief
 
-_SECRET_WORDS = ("key", "secret", "password", "headers")
+_SECRET = re.compile(r"key|secret|password|token\b|headers|url", re.IGNORECASE)
 
 
 def changes_between(old: Version | None, new: Version | None) -> list[Change]:
@@ -46,7 +47,8 @@ def _differences(old: msgspec.Struct, new: msgspec.Struct, keys: Iterable[str]) 
 
 
 def _changed_values(old: Any, new: Any, path: str) -> list[str]:
-    if isinstance(old, dict) and isinstance(new, dict):
+    if isinstance(old or {}, dict) and isinstance(new or {}, dict) and (old or new):
+        old, new = old or {}, new or {}
         return [
             line
             for key in old | new
@@ -54,7 +56,7 @@ def _changed_values(old: Any, new: Any, path: str) -> list[str]:
         ]
     if old == new or (shown := [_shown(old), _shown(new)])[0] == shown[1]:
         return []
-    if any(word in path.lower() for word in _SECRET_WORDS):
+    if _SECRET.search(path):
         return [path]
     return [f"{path}: {brief(shown[0])} -> {brief(shown[1])}"]
 

@@ -1,6 +1,7 @@
 """Finds a user's stage code: the engine's file, and the files beside it that it imports."""
 
 import ast
+import codecs
 import hashlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -39,7 +40,8 @@ def read_code(engine: str, folder: Path) -> StageCode | None:
         return None
     digest = hashlib.sha256()
     for name in sorted(files):
-        digest.update(b"\0".join([name.encode(), *files[name].source.splitlines(), b""]))
+        lines = files[name].source.removeprefix(codecs.BOM_UTF8).splitlines()  # However an editor saved it.
+        digest.update(b"\0".join([name.encode(), *lines, b""]))
     is_small = sum(len(each.source) for each in files.values()) <= MAX_KEPT_BYTES
     return StageCode(digest.hexdigest()[:12], files if is_small else {})
 
