@@ -5,6 +5,7 @@ import pytest
 import yaml
 
 from omni_pipeline import PipelineError
+from omni_pipeline.config.sharing import share_pools
 from omni_pipeline.config.spec import Pipeline
 from omni_pipeline.config.versions import StageVersion, Version
 from omni_runtime.pipelines import load_pipeline, load_pipelines
@@ -66,3 +67,13 @@ def test_overrides_name_a_stage_a_pool_or_both_pipeline_and_stage(tmp_path):
         assert [each.stages[0].num_replicas for each in pipelines] == counts
     with pytest.raises(PipelineError, match='unknown stage "c/only"'):
         load_pipelines(paths, {"c/only": {}})
+
+
+def test_a_shared_pool_takes_the_one_value_that_a_file_gives(tmp_path):
+    quiet, four, sixteen = (
+        version_of(tmp_path, name, pool="llm", **keys).pipeline
+        for name, keys in (("a", {}), ("b", {"max_concurrency": 4}), ("c", {"max_concurrency": 16}))
+    )
+    assert [each.stages[0].max_concurrency for each in share_pools([quiet, four])] == [4, 4]
+    with pytest.raises(PipelineError, match="max_concurrency: it is 16 here, but 4 in"):
+        share_pools([four, sixteen])

@@ -135,7 +135,9 @@ def _of_a_command(command):
     for each in command.params:
         if not getattr(each, "hidden", False):
             info = each.to_info_dict()
-            for flag in (*each.opts, *each.secondary_opts):
+            # Nobody types an argument's name, so it does not matter if it becomes plural.
+            names = [each.name.removesuffix("s")] if each.nargs == -1 else [*each.opts, *each.secondary_opts]
+            for flag in names:
                 parts[flag] = REQUIRED if each.required else _default(info["default"])
                 if each.envvar:
                     parts[f"{flag} variable"] = each.envvar

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from omni_pipeline.config.spec import SHARED_POOLS, Pipeline, StageSpec
-from omni_pipeline.config.versions import MODEL_KEYS, TUNING_KEYS, StageVersion, defaults_of
+from omni_pipeline.config.versions import MODEL_KEYS, TUNING_KEYS, StageVersion
 from omni_pipeline.errors import PipelineError, brief
 
 _POOL_KEYS = (*TUNING_KEYS, "lb_policy", "max_queue")
@@ -18,6 +18,12 @@ class _Use(NamedTuple):
     pipeline: Pipeline
     stage: StageSpec
     is_running: bool
+
+    def sets(self, key: str) -> bool:
+        """Its file or a flag gives the key, or its replicas already run with a value."""
+        places, index = self.pipeline.origin.places, self.pipeline.stages.index(self.stage)
+        is_given = ("stages", index, key) in places or (key,) in places
+        return self.is_running or is_given or (key == "lb_policy" and self.stage.lb_policy is not None)
 
 
 def check_names(pipelines: Sequence[Pipeline]) -> None:
@@ -50,7 +56,7 @@ def share_pools(pipelines: Sequence[Pipeline], running: Sequence[Pipeline] = ())
 
 
 def _agreed_keys(uses: list[_Use]) -> dict[str, Any]:
-    first, defaults = uses[0], defaults_of(StageSpec)
+    first = uses[0]
     given = [use for use in uses if not use.is_running]
     for use in given:
         for key in MODEL_KEYS:
@@ -60,11 +66,11 @@ def _agreed_keys(uses: list[_Use]) -> dict[str, Any]:
             raise _disagreement(use, first, "engine", "its code differs from that of")
     agreed = {}
     for key in _POOL_KEYS:
-        setters = [use for use in uses if use.is_running or getattr(use.stage, key) != defaults[key]]
+        setters = [use for use in uses if use.sets(key)]
         for use in setters:
             if not use.is_running and getattr(use.stage, key) != getattr(setters[0].stage, key):
                 raise _disagreement(use, setters[0], key)
-        agreed[key] = getattr(setters[0].stage, key) if setters else defaults[key]
+        agreed[key] = getattr((setters or uses)[0].stage, key)
     return agreed
 
 
