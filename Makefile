@@ -125,6 +125,7 @@ SEEDS ?= 20000
 simulate: install
 	$(BIN)/python -m tests.simulation --seeds $(SEEDS)
 	$(BIN)/python -m tests.simulation --background --seeds $(SEEDS)
+	$(BIN)/python -m tests.simulation --rollouts --seeds $$(($(SEEDS) / 20))
 
 lint: install
 	$(BIN)/ruff check

@@ -49,7 +49,11 @@ PLANTED_BUGS = {
     ),
 }
 # Where the search starts for the bugs that few seeds show. It only saves time: any start will do.
-FIRST_SEEDS = {}
+FIRST_SEEDS = {
+    "an answer moves after it has begun": 9,
+    "other heads' requests are forgotten": 55,
+    "the last old replica may go": 140,
+}
 
 
 @pytest.mark.parametrize("bug", PLANTED_BUGS)
