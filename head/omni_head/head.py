@@ -72,7 +72,9 @@ class Head:
         self._has_stopped = False
         self._loop = asyncio.get_running_loop()
         self.now = self._loop.time
-        self._scheduler = Scheduler(pipelines, Random())
+        keys = coordinators.credentials.keys
+        signing_keys = [each.derive("applied pipelines") for each in (keys, keys and keys.second) if each]
+        self._scheduler = Scheduler(pipelines, Random(), signing_keys)
         self.pipelines, self._catalog = Pipelines(self._scheduler, self._flush_soon), self._scheduler.catalog
         self._membership, self._lifecycle = self._scheduler.membership, self._scheduler.lifecycle
         self._intake, self._pools = self._scheduler.intake, self._membership.pools
@@ -80,7 +82,7 @@ class Head:
         recorder.set_versions(self._catalog.live)
         self._coordinator = CoordinatorLink(coordinators, self._settings, self._on_snapshot)
         self._sockets = Sockets(
-            Curve(keys) if (keys := coordinators.credentials.keys) else None,
+            Curve(keys) if keys else None,
             on_frame=self._on_frame,
             after_frames=self._flush,
             on_lost=self._on_lost,

@@ -8,6 +8,7 @@ from omni_head.rollout.record import RECORD
 from omni_head.rollout.trial import Trial
 from omni_head.rollout.values import RolloutOptions
 from omni_head.scheduling.rerouting import rerouted
+from omni_head.scheduling.scheduler import Scheduler
 from omni_pipeline import InvalidRequest, SamplingParams
 from omni_pipeline.config.versions import Version
 from omni_pipeline.settings import Setting
@@ -39,6 +40,22 @@ def test_a_record_in_a_later_format_changes_nothing(caplog):
     script.scheduler.catalog.merge_settings("test", {RECORD: Setting(99, json.dumps({"format": 2}))})
     assert script.scheduler.catalog.current == [script.version] and script.ask().runs["first"].attempt
     assert 'cannot read what was applied to "test"' in caplog.text
+
+
+def test_only_a_holder_of_the_secret_can_apply_and_the_record_outlasts_a_change_of_secret():
+    pipeline = Script().pipeline
+
+    def head_with(*keys, hearing=None):
+        head = Scheduler([pipeline], random.Random(0), keys)
+        if hearing:
+            head.catalog.merge_settings("test", hearing.catalog.served["test"].settings)
+        return head
+
+    for keys, is_followed in (((), False), ((b"other",), False), ((b"old",), True)):
+        (writer := head_with(*keys)).commands.apply([changed(pipeline, model="new")], RolloutOptions(), 10)
+        assert bool(head_with(b"old", hearing=writer).catalog.rolling) == is_followed
+    assert not head_with(b"new", hearing=writer).catalog.rolling
+    assert head_with(b"new", hearing=head_with(b"old", b"new", hearing=writer)).catalog.rolling
 
 
 def test_a_dry_run_shows_no_secret_and_a_huge_pipeline_is_refused():

@@ -10,7 +10,7 @@ from random import Random
 from msgspec.structs import replace
 
 from omni_coordinator.registry import Registry
-from omni_head.rollout.record import RECORD, decode_record
+from omni_head.rollout.record import RECORD, RecordCodec
 from omni_head.rollout.replica_counts import replica_counts
 from omni_head.rollout.values import PROMOTION, RolloutOptions
 from omni_head.rollout.views import pool_plans
@@ -28,7 +28,7 @@ from tests.simulation.network import Clock, Connection, Process
 from tests.simulation.replica import Replica
 
 LOAD_S, CALM_S = 25, 200
-_decoded = functools.lru_cache(16)(decode_record)
+_decoded = functools.lru_cache(16)(RecordCodec().decode)
 MARK = re.compile(r"\[(\w)(\d)\]")
 
 
@@ -181,7 +181,7 @@ class RolloutWorld:
 
     @property
     def record(self):
-        return _decoded(self.etcd[RECORD]) if RECORD in self.etcd else None
+        return _decoded(self.etcd[RECORD])[0] if RECORD in self.etcd else None
 
     def run(self):
         """Returns how the requests, and the rollout, have ended."""

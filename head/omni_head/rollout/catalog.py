@@ -4,10 +4,12 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from msgspec.structs import replace
+
 from omni_head.fleet.membership import Membership
 from omni_head.fleet.pool import PoolUse, StagePool
 from omni_head.rollout.names import ModelNames
-from omni_head.rollout.record import ADDED, RECORD, Record, decode_record
+from omni_head.rollout.record import ADDED, RECORD, Record, RecordCodec
 from omni_head.rollout.served import LiveVersion, ServedPipeline
 from omni_head.rollout.trial import Trial
 from omni_head.rollout.values import Limits
@@ -22,7 +24,7 @@ _NEW_IS_OPEN = ("trial", "swapping", "replacing", "finishing")
 
 
 class Catalog:
-    def __init__(self, pipelines: Sequence[Pipeline], membership: Membership) -> None:
+    def __init__(self, pipelines: Sequence[Pipeline], membership: Membership, codec: RecordCodec) -> None:
         self.served = {each.name: ServedPipeline(each.name, Version(each)) for each in pipelines}
         """Also those that have been removed, whose record says so."""
         self.live: dict[Version, LiveVersion] = {}
@@ -36,7 +38,7 @@ class Catalog:
         self.limits = Limits.of(pipelines)
         self.takes_added_pipelines = False
         """It also serves those that were added through another head of one of its own."""
-        self._membership = membership
+        self._membership, self._codec = membership, codec
         for served, pipeline in zip(self.served.values(), pipelines, strict=True):
             served.current = self._live_version(served, pipeline)
         self._refresh()
@@ -55,11 +57,21 @@ class Catalog:
             if served.started_with and self.takes_added_pipelines:
                 self.served.setdefault(added, ServedPipeline(added))
         if RECORD in merged and merged[RECORD] != before:
-            try:
-                self._follow(served, decode_record(merged[RECORD]))
-            except ValueError as error:
-                log.error('cannot read what was applied to "%s", so it stays as it is: %s', name, error)
+            self._read_record(served)
         self._refresh()
+
+    def write(self, name: str, record: Record) -> None:
+        self.merge_settings(name, {RECORD: self._codec.encode(record)})
+
+    def _read_record(self, served: ServedPipeline) -> None:
+        try:
+            record, has_every_signature = self._codec.decode(served.settings[RECORD])
+        except ValueError as error:
+            log.error('cannot read what was applied to "%s", so it stays as it is: %s', served.name, error)
+            return
+        self._follow(served, record)
+        if not has_every_signature:  # The record must outlast a cluster secret that is being replaced.
+            self.write(served.name, replace(record, revision=record.revision + 1))
 
     def tick(self) -> None:
         """Which versions are needed changes as requests end and replicas come."""

@@ -6,14 +6,14 @@ from msgspec.structs import replace
 
 from omni_head.rollout.catalog import Catalog
 from omni_head.rollout.changes import changes_between
-from omni_head.rollout.record import ADDED, RECORD, Record, check_size, encode_record
+from omni_head.rollout.record import ADDED, RECORD, Record, check_size, revision_of
 from omni_head.rollout.served import ServedPipeline
 from omni_head.rollout.values import FIRST_ROLLOUT, Change, RolloutOptions
 from omni_pipeline.config.sharing import check_names, share_pools
 from omni_pipeline.config.spec import Pipeline
 from omni_pipeline.config.versions import Version
 from omni_pipeline.errors import InvalidRequest, NotFound, PipelineError, unknown
-from omni_pipeline.settings import Setting
+from omni_pipeline.settings import UNSET, Setting
 
 MAX_PIPELINES = 256
 
@@ -29,7 +29,8 @@ class Commands:
     ) -> list[Change]:
         """Returns what changes. Applying a rollout's own version again changes only its options."""
         versions = list(map(Version, self._checked(pipelines)))
-        time_us = max(_next(each.record, time_us) for each in self._catalog.served.values())
+        stored = (each.settings.get(RECORD, UNSET) for each in self._catalog.served.values())
+        time_us = max(time_us, max(map(revision_of, stored)) + 1)
         changes, records = list[Change](), dict[str, Record]()
         for version in versions:
             served = self._catalog.served.get(version.name) or ServedPipeline(version.name)
@@ -83,7 +84,7 @@ class Commands:
         return [(each, each.record) for each in everyone if each.record and each.record.id == record.id]
 
     def write(self, name: str, record: Record) -> None:
-        self._catalog.merge_settings(name, {RECORD: encode_record(record)})
+        self._catalog.write(name, record)
 
     def _checked(self, pipelines: Sequence[Pipeline]) -> list[Pipeline]:
         names, served = {each.name for each in pipelines}, self._catalog.served

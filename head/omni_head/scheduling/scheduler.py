@@ -16,6 +16,7 @@ from omni_head.fleet.pool import StagePool
 from omni_head.fleet.replica_state import ReplicaState
 from omni_head.rollout.catalog import Catalog
 from omni_head.rollout.commands import Commands
+from omni_head.rollout.record import RecordCodec
 from omni_head.rollout.rollouts import Rollouts
 from omni_head.scheduling import takeover
 from omni_head.scheduling.committer import Committer
@@ -40,10 +41,11 @@ from omni_wire.session import PauseDetector
 
 
 class Scheduler:
-    def __init__(self, pipelines: Sequence[Pipeline], random: Random) -> None:
+    def __init__(self, pipelines: Sequence[Pipeline], random: Random, keys: Sequence[bytes] = ()) -> None:
+        """`keys` sign what is applied."""
         self.membership = membership = Membership(self)
         self.lifecycle = lifecycle = Lifecycle(membership, random)
-        self.catalog = catalog = Catalog(pipelines, membership)
+        self.catalog = catalog = Catalog(pipelines, membership, RecordCodec(keys))
         self.commands = Commands(catalog)
         self.rollouts = Rollouts(catalog, self.commands)
         self.fallback = Fallback(lifecycle, catalog, self.rollouts)
