@@ -150,10 +150,15 @@ async def test_a_large_branching_fleet_fits_a_desktop_and_a_phone(page, studio):
         model
         | {
             "name": name,
+            "pool": f"studio/{name}",
             "inputs": inputs[name],
             "replicas": [replica | {"id": f"{name}-{n}"} for n in range(count)],
         }
         for name, count in counts.items()
+    ]
+    step = fleet["pipelines"][0]["steps"][0]
+    fleet["pipelines"][0]["steps"] = [
+        step | {key: stage[key] for key in ("name", "pool", "inputs")} for stage in fleet["stages"]
     ]
     await page.route("**/admin/fleet", lambda route: route.fulfill(json=fleet))
     await page.goto(studio.url)

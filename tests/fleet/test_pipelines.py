@@ -230,8 +230,22 @@ async def test_a_pipeline_that_cannot_load_leaves_the_others_serving(cluster):
     assert re.search(r"later is not served\.\n  Version \w+ was reverted: .*the weights are corrupt", text)
 
 
+async def test_a_removed_pipelines_replica_stays_listed_with_a_note(cluster):
+    kept, gone = (cluster.pipeline(synthetic(model="m"), name=name) for name in ("kept", "gone"))
+    head = await cluster.head(kept, gone, "--worker-backend", "none")
+    cluster.replica(gone, head.coordinator)
+    await head.up(1)
+    await command(cluster, head, "remove", "gone")
+    fleet = head.call("/admin/fleet")[1]
+    assert [each["name"] for each in fleet["pipelines"]] == ["kept"]
+    ((replica,),) = [stage["replicas"] for stage in fleet["stages"] if stage["name"] == "gone/only"]
+    assert (replica["model"], replica["note"]) == ("m", "its version is out of use")
+
+
 async def test_a_canary_has_its_own_figures_and_its_failures_count_against_it(cluster):
-    head = await cluster.head(cluster.pipeline(synthetic()), "--log-stats", up=1)
+    (tenants := cluster.folder / "tenants.yaml").write_text(yaml.safe_dump(TENANTS))
+    flags = "--log-stats", "--tenants", tenants
+    head = await cluster.head(cluster.pipeline(synthetic()), *flags, up=1, env={"OMNI_API_KEY": "none"})
     await command(
         cluster, head, "apply", cluster.pipeline(synthetic(fail_on="poison")), "--canary", 99, "--trial", 0
     )
@@ -239,7 +253,8 @@ async def test_a_canary_has_its_own_figures_and_its_failures_count_against_it(cl
     old, new = rollout["old"], rollout["new"]
     assert [head.metric("version_share", version=each) for each in (old, new)] == pytest.approx([0.01, 0.99])
     assert head.metric("version_replicas_up", version=new) == head.metric("rollout_phase", phase="trial") == 1
-    assert head.metric("requests_total") == head.metric("version_requests_total") == 0  # Probes have run.
+    assert head.metric("requests_total") == head.metric("version_requests_total") == 0
+    assert story(head, "rollout-probe")["outcome"] == "ok" and ": usage {" not in head.process.log
     text = await command(cluster, head, "status")
     assert f"Version {new} is a canary, and gets 99% of new requests." in text
     assert "(old)" in text and "(new)" in text
@@ -252,7 +267,7 @@ async def test_a_canary_has_its_own_figures_and_its_failures_count_against_it(cl
     assert head.metric("version_requests_total", version=new, outcome="stage_failed") == 1
     assert head.metric("version_reruns_total", version=new) == 1
     assert head.metric("version_requests_total", version=old, outcome="ok") == count
-    assert head.metric("requests_total") == count
+    assert head.metric("requests_total") == head.process.log.count(": usage {") == count
     told = f"It began on version {new}, and ended stage_failed there.\nIts pipeline is test, version {old}."
     assert told in await command(cluster, head, "explain", request_id)
     assert re.search(rf"request {request_id}: ok .* \(test, version {old}\)", head.process.log)

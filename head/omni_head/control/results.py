@@ -19,11 +19,11 @@ class ReplicaResult(msgspec.Struct, frozen=True):
     value: Any = None
 
     @classmethod
-    def of(cls, stage: str, member: ReplicaStatus, outcome: Outcome) -> "ReplicaResult":
+    def of(cls, member: ReplicaStatus, outcome: Outcome, stage: str | None = None) -> "ReplicaResult":
         from omni_wire.items import unpack_item  # Imported late, since it loads NumPy.
 
         value = None if outcome.value is None else unpack_item(outcome.value)
-        return cls(stage, member.id, member.host, outcome.status, outcome.message, value)
+        return cls(stage or member.stage, member.id, member.host, outcome.status, outcome.message, value)
 
     def __str__(self) -> str:
         return f"{self.replica or self.stage}: {self.status}{self.message and f' ({self.message})'}"

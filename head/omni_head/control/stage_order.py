@@ -160,7 +160,7 @@ class StageOrder:
         return False
 
     def _result(self, replica: ReplicaStatus, outcome: Outcome) -> ReplicaResult:
-        return ReplicaResult.of(self._label, replica, outcome)
+        return ReplicaResult.of(replica, outcome, self._label)
 
     def _connected(self) -> list[ReplicaStatus]:
         return [replica for replica in self._head.replicas(self._stage) if replica.connection is not None]

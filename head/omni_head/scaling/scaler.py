@@ -59,7 +59,9 @@ class Scaler:
         if self._task is None:
             raise Unavailable("the first replicas are still starting")
         self._follow_plans()
-        size, label = self._sizes[pool], self._head.pipelines.label(pool)
+        size, label = self._sizes.get(pool), self._head.pipelines.label(pool)
+        if size is None:  # Another head may be a moment ahead of this one, or behind it.
+            raise Unavailable(f'stage "{label}" is being added or removed')
         before = size.count
         if count is not None:
             size.autoscaler = None

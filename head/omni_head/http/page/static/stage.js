@@ -21,9 +21,7 @@ export function stageCard(stage, isBusiest) {
   const obstacle = obstacleOf(stage);
   const isBottleneck = isBusiest && !obstacle; // More slots would not help a stage that cannot use any.
   const label = isBottleneck ? "bottleneck" : holdOf(stage);
-  const engine = [stage.engine.split("/").at(-1), stage.model?.split("/").at(-1), stage.version]
-    .filter(Boolean)
-    .join(" · ");
+  const engine = [stage.engine.split("/").at(-1), stage.model?.split("/").at(-1)].filter(Boolean).join(" · ");
   const troubles = [
     stage.failovers && counted(stage.failovers, "failover"),
     stage.evictions && counted(stage.evictions, "eviction"),
@@ -38,8 +36,9 @@ export function stageCard(stage, isBusiest) {
       style: colourOf(name),
     },
     html("h3.named", { title: name }, name),
+    stage.version && html("code.version", { title: "The version of this stage" }, stage.version),
     label && html("span.badge", label),
-    html("p.engine", { title: [stage.model ?? stage.engine, stage.version].filter(Boolean).join(", version ") }, engine),
+    html("p.engine", { title: stage.model ?? stage.engine }, engine),
     usersLine(stage),
     html(
       "div.load",
