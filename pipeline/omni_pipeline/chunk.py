@@ -196,6 +196,8 @@ class Chunk(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc
     videos: tuple[Video, ...] = ()
     segments: tuple[Segment, ...] = ()
     words: tuple[Word, ...] = ()
+    scores: tuple[float, ...] = ()
+    """A reranker gives one: how well the prompt answers `params.query`."""
 
     @classmethod
     def join(cls, chunks: Sequence[Chunk]) -> Chunk:

@@ -137,6 +137,15 @@ def transcription_route(pipeline: Pipeline) -> Route:
     return (Step(_converters(pipeline, "audio", "text")[0], (), "text"),)
 
 
+def tokenizer_route(pipeline: Pipeline) -> Route:
+    """The first stage that writes an answer to text, or else the first that embeds or scores it."""
+    kinds: tuple[Modality, ...] = ("text", "embedding", "score")
+    for kind in kinds:
+        if stages := [stage for stage in pipeline.stages if stage.converts("text", kind)]:
+            return (Step(pipeline.decoder_of(stages[0]), (), "text"),)
+    raise InvalidRequest(f'pipeline "{pipeline.name}" has no stage with a tokenizer', param="model")
+
+
 def _converters(pipeline: Pipeline, source: Modality, target: Modality) -> list[StageSpec]:
     if stages := [stage for stage in pipeline.stages if stage.converts(source, target)]:
         return stages

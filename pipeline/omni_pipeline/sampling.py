@@ -74,6 +74,15 @@ class VoiceSample(msgspec.Struct, frozen=True, array_like=True, gc=False):
         return len(self.audio.pcm) + len(self.text or "")
 
 
+class TokenizerCall(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Asks a stage to run only its tokenizer, as /tokenize and /detokenize do. The answer is JSON text."""
+
+    decodes: bool = False
+    add_special_tokens: bool = True
+    add_generation_prompt: bool = True
+    return_token_strs: bool = False
+
+
 class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A field left at None takes its value from the stage's `default_sampling_params`, or else its engine."""
 
@@ -113,6 +122,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     reasoning_effort: ReasoningEffort | None = None
     verbosity: Verbosity | None = None
     service_tier: ServiceTier | None = None
+    tokenizer_call: TokenizerCall | None = None
 
     # Speech
     voice: str | None = None
@@ -128,6 +138,10 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
 
     # Embeddings
     dimensions: Dimensions | None = None
+
+    # Reranking
+    query: str | None = None
+    truncate_prompt_tokens: TopK | None = None
 
     # Images and video
     size: Size | None = None

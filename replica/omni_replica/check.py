@@ -11,7 +11,7 @@ from typing import Any, cast
 from omni_pipeline.config.loader import parse_overrides
 from omni_pipeline.config.spec import Pipeline, StageSpec
 from omni_pipeline.errors import PipelineError
-from omni_replica.engines.model_kind import check_for_transformers, check_for_vllm
+from omni_replica.engines.model_kind import TextTask, check_for_transformers, check_for_vllm
 from omni_replica.engines.transformers.embedder import configured_pooling
 from omni_replica.execution.stage_loader import find_stage
 from omni_runtime.pipelines import load_pipeline
@@ -31,9 +31,7 @@ def _check_model(stage: StageSpec, arguments: dict[str, Any]) -> None:
         check_for_vllm(arguments["model"], arguments)
     elif stage.engine == "transformers":
         model, trusted = arguments["model"], arguments.get("trust_remote_code", False)
-        check_for_transformers(
-            model, "embed" if stage.task == "embed" else "generate", stage.revision, trusted
-        )
+        check_for_transformers(model, cast(TextTask, stage.task), stage.revision, trusted)
         if stage.task == "embed" and not arguments.get("pooling"):
             with suppress(OSError, ValueError):  # The model may be on other machines only.
                 configured_pooling(model, stage.revision)

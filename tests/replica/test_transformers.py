@@ -135,7 +135,7 @@ async def test_a_prompt_is_computed_only_from_where_it_leaves_the_one_before(tmp
 
 
 async def test_waiting_prompts_start_in_the_order_of_their_rank(llama):
-    generator, started, may_go_on = Generator(llama.model, prefix_cache=False), [], threading.Event()
+    generator, started, may_go_on = Generator(llama.model, None), [], threading.Event()
 
     def note(_, given):
         started.append(int(given[0][0, 0]))

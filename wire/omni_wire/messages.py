@@ -20,12 +20,12 @@ Segment.temperature. It also added Playback and Throughput, which go only to a p
 Version 3 added Welcome.voices, Attachment.video, and the parameters in PARAMS_SINCE_3. An older replica would
 skip a video or such a parameter, so it is never given a request that has one.
 
-Version 4 added Chunk.words, the parameters in PARAMS_SINCE_4, Submit.spooled_samples,
+Version 4 added Chunk.words, Chunk.scores, the parameters in PARAMS_SINCE_4, Submit.spooled_samples,
 Submit.may_answer_in_json, Progress.preview, Output.wants_audio_from, Output.is_held_up and Done.queued_s.
 It also added Submit.cache_salt, Ping.waiting_weight, Ping.needs_version, Ping.accepts_version and
 OtherHeads.need_version."""
 
-PARAMS_SINCE_4 = ("word_timestamps", "translate", "mask")
+PARAMS_SINCE_4 = ("word_timestamps", "translate", "mask", "tokenizer_call", "query", "truncate_prompt_tokens")
 PARAMS_SINCE_3 = ("voice_sample", "instructions", "task_type", "mm_processor_kwargs")
 
 OLDEST_PROTOCOL = 1

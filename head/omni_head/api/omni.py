@@ -18,7 +18,7 @@ from omni_head.api.parameters import ParamsList, check_params_list
 from omni_head.api.prompts import LoRARequest, Options, PromptLike, plan
 from omni_head.control.orders import Order
 from omni_head.control.results import ReplicaResult
-from omni_pipeline import InvalidRequest, OmniError
+from omni_pipeline import InvalidRequest, OmniError, SamplingParams
 
 T = TypeVar("T")
 Prompts = PromptLike | Iterable[PromptLike]
@@ -87,6 +87,14 @@ class Omni(Lifetime, Controls[list[ReplicaResult]]):
             prompts, pooling_params, output_modalities=["embedding"], **options
         )
         return outputs
+
+    def rerank(
+        self, query: str, documents: Sequence[str], truncate_prompt_tokens: int | None = None, **options: Any
+    ) -> list[float]:
+        """Each document's score, in the order given. A higher score is a better answer to the query."""
+        params = SamplingParams(query=query, truncate_prompt_tokens=truncate_prompt_tokens)
+        outputs = self.generate(documents, params, output_modalities=["score"], **options)
+        return [output.scores[0] for output in outputs]
 
     def abort(self, request_ids: str | Iterable[str]) -> None:
         """Aborts these requests. Their outputs keep what has been generated, with finish reason "abort"."""

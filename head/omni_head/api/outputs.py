@@ -63,6 +63,7 @@ class OmniOutput:
     metrics: dict[str, StageMetrics] = field(repr=False)
     """Each stage's metrics, by its name. Empty until `finished`."""
     other_choices: tuple[OmniOutput, ...] = field(default=(), repr=False)
+    scores: tuple[float, ...] = field(default=(), repr=False)
     segments: tuple[Segment, ...] = field(default=(), repr=False)
     words: tuple[Word, ...] = field(default=(), repr=False)
 
@@ -116,6 +117,7 @@ def output_of(reply: Reply, job: Job, delivery: Delivery) -> OmniOutput:
         chunk.logprobs,
         chunk.prompt_logprobs,
         reply.metrics(delivery.index) if is_finished else {},
+        scores=chunk.scores,
         segments=chunk.segments,
         words=chunk.words,
     )
@@ -152,6 +154,7 @@ def _without_words(chunk: Chunk) -> Chunk:
         images=chunk.images,
         videos=chunk.videos,
         embedding=chunk.embedding,
+        scores=chunk.scores,
     )
 
 

@@ -142,6 +142,7 @@ def _describe(output: OmniOutput) -> Json:
         "segments": [{"start": each.start, "end": each.end, "text": each.text} for each in output.segments],
         "words": [{"start": each.start, "end": each.end, "word": each.text} for each in output.words],
         "embedding": output.embedding,
+        "scores": output.scores,
         "items": output.items,
         "usage": usage
         and {"prompt_tokens": usage.prompt_tokens, "completion_tokens": usage.completion_tokens},

@@ -201,6 +201,8 @@ def _save(step: Step, output: Chunk, output_dir: Path | None) -> None:
         files = {f"{name}.json": msgspec.json.encode(output.embedding)}
     elif step.output == "embedding":
         click.echo(msgspec.json.encode(output.embedding))
+    elif step.output == "score":
+        click.echo(msgspec.json.encode(output.scores))
     elif step.output != "text":
         log.warning('the %s output of "%s" cannot be saved', step.output, name)
     elif output_dir:

@@ -18,6 +18,7 @@ from omni_runtime.security.credentials import is_loopback_address
 from omni_runtime.security.tls import Tls
 
 _PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Real-IP")
+_API_PATHS = ("/v1", "/tokenize", "/detokenize")
 _CALL_PATHS = ("/v1/realtime", "/v1/realtime/calls", "/v1/audio/speech/stream")
 """Their handlers use `check_call`."""
 _KEY_PROTOCOL = "openai-insecure-api-key."
@@ -60,7 +61,7 @@ class Auth(msgspec.Struct, frozen=True):
         if not http.path.startswith("/admin"):
             if (
                 (self.api_keys or self.tenants_file)
-                and http.path.startswith("/v1")
+                and http.path.startswith(_API_PATHS)
                 and http.path not in _CALL_PATHS
             ):
                 return self._owner_of(_bearer(http), tenants, "API key")

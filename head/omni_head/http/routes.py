@@ -17,6 +17,8 @@ from omni_head.http.openai import (
     realtime,
     transcriptions,
     videos,
+    rerank,
+    tokens,
     voices,
     webrtc,
 )
@@ -38,6 +40,9 @@ ROUTES: list[tuple[str, str, Handler]] = [
     ("GET", "/v1/responses/{response_id}/input_items", responses.input_items),
     ("POST", "/v1/completions", completions.complete),
     ("POST", "/v1/embeddings", embeddings.embed),
+    ("POST", "/v1/rerank", rerank.rerank),
+    ("POST", "/tokenize", tokens.tokenize),
+    ("POST", "/detokenize", tokens.detokenize),
     ("POST", "/v1/images/generations", images.generate),
     ("POST", "/v1/images/edits", images.edit),
     ("POST", "/v1/videos", videos.create),

@@ -13,6 +13,7 @@ _CARRIERS = {
     "image": ("images", "an Image"),
     "video": ("videos", "a Video"),
     "embedding": ("embedding", "a Chunk with an embedding"),
+    "score": ("scores", "a Chunk with scores"),
 }
 
 

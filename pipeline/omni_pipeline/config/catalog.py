@@ -45,8 +45,9 @@ BUILTIN_ENGINES = {
         {
             "generate": Task("transformers:Transformers", {"max_concurrency": 32}),
             "embed": Task("transformers:Embedder", _EMBEDS),
+            "rerank": Task("transformers:Reranker", {"produces": ("score",), "max_concurrency": 256}),
         },
-        ("torch", "transformers"),
+        ("llguidance", "torch", "transformers"),
     ),
     "vllm": BuiltinEngine(
         {

@@ -92,11 +92,35 @@ def _stage_for(model: str, fetch: FetchModelFile, engine: object) -> dict[str, A
             raise PipelineError(
                 f"{model}: no built-in engine runs an encoder-decoder model, other than Whisper"
             )
+        case dict(written) if engine != "vllm" and is_cross_encoder(written):
+            return {"engine": "transformers", "task": "rerank"}
+        case dict(written) if engine != "vllm" and sees_images(written):
+            return {"engine": "transformers", "accepts": ["text", "image"]}
         case {"architectures": [str(name), *_]} if (
             name.endswith(("Model", "MaskedLM")) and "LMHead" not in name
         ):
             return {"engine": "transformers", "task": "embed"}
     return {"engine": "transformers"}
+
+
+def is_cross_encoder(config: dict[str, Any]) -> bool:
+    """Whether a config.json is that of a classifier with only one output."""
+    match config:
+        case {"architectures": [str(name), *_], "id2label": dict(labels)}:
+            return name.endswith("ForSequenceClassification") and len(labels) == 1
+    return False
+
+
+def sees_images(config: dict[str, Any]) -> bool:
+    """Whether a config.json is that of a vision-language model to which transformers' engine can give images.
+
+    That engine gives each token one position, and knows only images that become tokens of the prompt.
+    """
+    match config:
+        case {"architectures": [str(name), *_], "vision_config": dict()}:
+            is_unsupported = re.search("mrope|cross_attention_layers", json.dumps(config))
+            return name.endswith("ForConditionalGeneration") and not is_unsupported
+    return False
 
 
 def _is_diffusers(config: Path) -> bool:

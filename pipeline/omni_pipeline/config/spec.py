@@ -8,7 +8,7 @@ from msgspec import Meta
 from omni_pipeline.errors import PipelineError, unknown
 from omni_pipeline.sampling import NO_PARAMS, SamplingParams
 
-Modality = Literal["text", "audio", "image", "video", "latent", "embedding"]
+Modality = Literal["text", "audio", "image", "video", "latent", "embedding", "score"]
 Recovery = Literal["continue", "replay", "restart"]
 FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
 Seconds = Annotated[float, Meta(gt=0, le=1e7)]

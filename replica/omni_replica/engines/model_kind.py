@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from omni_pipeline import PipelineError
+from omni_pipeline.config.sources import is_cross_encoder, sees_images
 from omni_runtime import hub
 
-TextTask = Literal["generate", "embed"]
+TextTask = Literal["generate", "embed", "rerank"]
 
 _OTHER_HEADS = {
     "ForSequenceClassification": "a cross-encoder or classifier",
@@ -27,6 +28,8 @@ def check_for_transformers(model: str, task: TextTask, revision: str | None, tru
     path, config = _read_config(model, revision)
     if path is None or (trust_remote_code and "auto_map" in config):
         return
+    if task == "rerank" and not is_cross_encoder(config):
+        raise PipelineError(f"{_named(model, config)} is not a cross-encoder: a classifier with one output")
     if task == "generate":
         _check_head(model, config)
         if config.get("is_encoder_decoder"):
@@ -40,6 +43,11 @@ def check_for_vllm(model: str, engine_args: Mapping[str, Any]) -> None:
     if not any(map(engine_args.get, _CHANGE_THE_ARCHITECTURE)):
         _, config = _read_config(model, engine_args.get("revision"))
         _check_head(model, config)
+
+
+def is_vision_language_model(model: str, revision: str | None) -> bool:
+    config = _read_config(model, revision)[1]
+    return sees_images(config) and "auto_map" not in config
 
 
 def cache_argument(model_class: Any) -> str:
@@ -75,7 +83,13 @@ def _check_class(model: str, task: TextTask, path: Path, written: dict[str, Any]
     import transformers
 
     transformers.logging.set_verbosity_error()
-    classes = transformers.MODEL_MAPPING if task == "embed" else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    classes = {
+        "generate": transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+        "embed": transformers.MODEL_MAPPING,
+        "rerank": transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    }[task]
+    if task == "generate" and sees_images(written):
+        classes = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     try:
         config = transformers.AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
         found = classes.get(type(config), None)
@@ -90,6 +104,9 @@ def _check_class(model: str, task: TextTask, path: Path, written: dict[str, Any]
         reads_text = getattr(found, "main_input_name", "input_ids") == "input_ids"
         if found is None or not reads_text or hasattr(found, "get_text_features"):
             raise PipelineError(f"{_named(model, written)} is not a text embedder that transformers can run")
+    elif task == "rerank":
+        if found is None:
+            raise PipelineError(f"{_named(model, written)} is not a cross-encoder that transformers can run")
     elif found is None:
         raise PipelineError(
             f"{_named(model, written)} is not a causal language model that transformers can run"
@@ -105,7 +122,8 @@ def _check_class(model: str, task: TextTask, path: Path, written: dict[str, Any]
 def _refusal(model: str, config: dict[str, Any], kind: str) -> PipelineError:
     return PipelineError(
         f"{_named(model, config)} is {kind}, not a causal language model; choose a model that writes text, "
-        'set "task: embed" for an embedder, or write a stage of your own for it'
+        'set "task: embed" for an embedder or "task: rerank" for a cross-encoder, '
+        "or write a stage of your own for it"
     )
 
 

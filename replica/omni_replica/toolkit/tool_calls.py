@@ -16,10 +16,20 @@ class ToolCallParser:
 
     Arguments are streamed as they are written. What stands between the tags and is no call is given back as
     text. Without `parallel`, calls after the first are dropped.
+
+    For another format, give its `opening` and `closing`, and a `head` that matches from the opening up to the
+    arguments, with the name as its group.
     """
 
-    def __init__(self, parallel: bool = True) -> None:
+    def __init__(
+        self,
+        parallel: bool = True,
+        opening: str = _OPEN,
+        head: re.Pattern[str] = _HEAD,
+        closing: str = _CLOSE,
+    ) -> None:
         self.call_count = 0
+        self._opening, self._head, self._closing = opening, head, closing
         self._parallel = parallel
         self._phase: Literal["text", "head", "arguments", "tail", "after"] = "text"
         self._held = ""
@@ -55,25 +65,27 @@ class ToolCallParser:
                 return self._read_head(is_last)
             case "arguments":
                 return self._read_arguments()
-            case "tail" if _CLOSE in self._held:
-                self._phase, self._held = "after", self._held.partition(_CLOSE)[2]
+            case "tail" if (at := self._held.find(self._closing)) >= 0:
+                self._phase, self._held = "after", self._held[at + len(self._closing) :]
             case "after" if self._held.strip():
                 self._phase, self._held = "text", self._held.lstrip()
         return ""
 
     def _read_text(self, is_last: bool) -> str:
-        text, tag, self._held = self._held.partition(_OPEN)
+        text, tag, self._held = self._held.partition(self._opening)
         if tag:
             self._phase = "head"
-        elif not is_last and (at := text.rfind("<")) >= 0 and _OPEN.startswith(text[at:]):
+        elif (
+            not is_last and (at := text.rfind(self._opening[0])) >= 0 and self._opening.startswith(text[at:])
+        ):
             text, self._held = text[:at], text[at:]
         return text
 
     def _read_head(self, is_last: bool) -> str | ToolCall:
-        if head := _HEAD.match(self._held):
+        if head := self._head.match(self._held):
             self._phase, self._held = "arguments", self._held[head.end() :]
             return self._new_call(head[1], "")
-        body, tag, rest = self._held.partition(_CLOSE)
+        body, tag, rest = self._held.partition(self._closing or _CLOSE)
         if not (tag or is_last):
             return ""
         self._phase, self._held = "after", rest
@@ -86,7 +98,7 @@ class ToolCallParser:
                     )
         except (ValueError, RecursionError):
             pass
-        return _OPEN + body + tag
+        return self._opening + body + tag
 
     def _read_arguments(self) -> ToolCall:
         """Reads up to the brace that closes them, or to a tag if the model left that brace out."""

@@ -11,7 +11,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from omni_pipeline import PipelineError
 from omni_replica.engines.model_kind import cache_argument
-from omni_replica.engines.transformers.prefix_cache import PrefixCache
+from omni_replica.engines.transformers.prefix_cache import Layers, length_of
 
 
 class Forward:
@@ -35,7 +35,9 @@ class Forward:
         """
         return DynamicCache() if self.can_merge else None
 
-    def __call__(self, tokens: torch.Tensor, mask: torch.Tensor, cache: Any) -> tuple[torch.Tensor, Any]:
+    def __call__(
+        self, tokens: torch.Tensor, mask: torch.Tensor, cache: Any, **image_inputs: Any
+    ) -> tuple[torch.Tensor, Any]:
         """The logits for each row's next token, and the cache."""
         optional = {
             "position_ids": (mask.cumsum(-1) - 1)[:, -tokens.shape[1] :],
@@ -43,7 +45,8 @@ class Forward:
             "logits_to_keep": 1,
         }
         arguments = {name: value for name, value in optional.items() if name in self._accepted}
-        output = self._model(input_ids=tokens, use_cache=True, **arguments, **{self._cache_name: cache})
+        arguments |= {self._cache_name: cache, **image_inputs}
+        output = self._model(input_ids=tokens, use_cache=True, **arguments)
         if self._cache_name not in output:
             raise PipelineError(f"{type(self._model).__name__} returns no cache that this engine can use")
         return output.logits[:, -1], output[self._cache_name]
@@ -52,15 +55,23 @@ class Forward:
 class Batch:
     """Rows are padded on the left, so that every row's newest position is the last column."""
 
-    def __init__(self, forward: Forward, prompt: list[int], prefixes: PrefixCache | None = None) -> None:
+    def __init__(self, forward: Forward, prompt: list[int], known: Layers, **image_inputs: Any) -> None:
+        """Runs the model on one prompt, but for the tokens at its start that are `known`."""
         self._forward = forward
         tokens = torch.tensor([prompt], device=forward.device)
         self._mask = torch.ones_like(tokens)
         cache = forward.new_cache()
-        known = prefixes.restore(prompt, cache) if prefixes else 0
-        self.logits, self._cache = forward(tokens[:, known:], self._mask, cache)
-        if prefixes:
-            prefixes.save(prompt, self._cache)
+        for index, (keys, values) in known.items():
+            cache.update(keys, values, index)
+        self.logits, self._cache = forward(tokens[:, length_of(known) :], self._mask, cache, **image_inputs)
+
+    def layers_of(self, row: int, length: int) -> Layers:
+        """Views of a row's keys and values. `length` leaves out its padding."""
+        return {
+            index: (layer.keys[row, None, :, -length:], layer.values[row, None, :, -length:])
+            for index, layer in enumerate(self._cache.layers)
+            if layer.keys is not None
+        }
 
     def step(self, tokens: list[int]) -> None:
         self._mask = pad(self._mask, (0, 1), value=1)

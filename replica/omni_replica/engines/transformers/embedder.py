@@ -8,6 +8,7 @@ from msgspec import Meta
 from omni_pipeline import Chunk, InvalidRequest, PipelineError, Prompt
 from omni_replica import Request, Stage
 from omni_replica.engines.model_kind import check_for_transformers
+from omni_replica.engines.tokenizer_calls import answer_without_chat
 from omni_replica.toolkit.detokenizer import check_prompt_length
 from omni_replica.toolkit.weights import Dtype, describe_model, load_model, load_processor, loaded_revision
 from omni_runtime import hub
@@ -17,6 +18,8 @@ _POOLING_NAMES: dict[str, Pooling] = {"mean": "mean", "cls": "cls", "lasttoken":
 
 
 class Embedder(Stage):
+    honours = ("tokenizer_call",)
+
     def __init__(
         self,
         model: str,
@@ -49,10 +52,13 @@ class Embedder(Stage):
         return self._description
 
     def run_batch(self, requests: list[Request]) -> list[Chunk | InvalidRequest]:
-        prompts: list[list[int] | InvalidRequest] = []
+        prompts: list[list[int] | Chunk | InvalidRequest] = []
         for request in requests:
             try:
-                prompts.append(self._encode(request))
+                if request.params.tokenizer_call:
+                    prompts.append(answer_without_chat(request, self._tokenizer, self._context))
+                else:
+                    prompts.append(self._encode(request))
             except InvalidRequest as error:
                 prompts.append(error)
         rows = [prompt for prompt in prompts if isinstance(prompt, list)]

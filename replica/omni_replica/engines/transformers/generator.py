@@ -3,19 +3,28 @@
 import asyncio
 import queue
 import threading
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Collection, Hashable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from omni_pipeline import InvalidRequest, Logprob
 from omni_replica import Request
 from omni_replica.engines.transformers.batch import Batch, Forward
-from omni_replica.engines.transformers.prefix_cache import PrefixCache
+from omni_replica.engines.transformers.images import ImageInputs
+from omni_replica.engines.transformers.logits import LogitRules
+from omni_replica.engines.transformers.prefix_cache import Layers, PrefixCache, length_of
 from omni_replica.toolkit.sampler import Draw, sample_tokens
 
 _PREFILL_TOKENS_PER_STEP = 2048  # So that a burst of prompts does not hold up the running streams.
 _MAX_UNREAD_TOKENS = 16
+
+
+class Sampled(NamedTuple):
+    token: int
+    logprobs: tuple[Logprob, ...] = ()
 
 
 @dataclass(eq=False)
@@ -24,23 +33,34 @@ class _Sequence:
     limit: int
     request: Request
     loop: asyncio.AbstractEventLoop
-    outputs: asyncio.Queue[int | Exception] = field(default_factory=asyncio.Queue)  # Bounded by `limit`.
+    ends: Collection[int]
+    rules: LogitRules | None
+    images: ImageInputs | None
+    outputs: asyncio.Queue[Sampled | Exception] = field(default_factory=asyncio.Queue)  # Bounded by `limit`.
     read: int = 0
     """How many of `tokens` its request has."""
     is_closed: bool = False
+    prefilled: Batch | None = None
+    """Set by the image thread."""
+
+    @property
+    def cache_scope(self) -> Hashable:
+        """Equal tokens have equal keys only if they stand for the same images."""
+        return self.request.cache_salt, self.images and self.images.digest
 
     @property
     def is_far_ahead(self) -> bool:
         return not self.is_closed and len(self.tokens) - self.read > _MAX_UNREAD_TOKENS
 
-    def deliver(self, result: int | Exception) -> None:
+    def deliver(self, result: Sampled | Exception) -> None:
         self.loop.call_soon_threadsafe(self.outputs.put_nowait, result)
 
 
 class Generator:
-    def __init__(self, model: Any, prefix_cache: bool) -> None:
+    def __init__(self, model: Any, prefixes: PrefixCache | None) -> None:
         self._forward = Forward(model)
-        self._prefixes = PrefixCache() if prefix_cache and self._forward.can_merge else None
+        self._prefixes = prefixes if self._forward.can_merge else None
+        self._image_thread = ThreadPoolExecutor(1, "images")
         # Bounded by the replica's slots. None only wakes the thread.
         self._arrivals: queue.SimpleQueue[_Sequence | None] = queue.SimpleQueue()
         self._paused: dict[_Sequence, Batch] = {}
@@ -49,23 +69,30 @@ class Generator:
         self._running: dict[Batch, list[_Sequence]] = {}
         threading.Thread(target=self._work, name="generator", daemon=True).start()
 
-    async def generate(self, prompt: list[int], count: int, request: Request) -> AsyncGenerator[int, None]:
-        """Yields up to `count` tokens.
+    async def generate(
+        self,
+        prompt: list[int],
+        count: int,
+        request: Request,
+        ends: Collection[int] = (),
+        rules: LogitRules | None = None,
+        images: ImageInputs | None = None,
+    ) -> AsyncGenerator[Sampled, None]:
+        """Yields up to `count` tokens, and none after one of the `ends`.
 
         Closing the generator removes the sequence from the batch at the next step.
         """
-        sequence = _Sequence(
-            list(prompt), len(prompt) + count, request, asyncio.get_running_loop(), read=len(prompt)
-        )
+        loop, limit = asyncio.get_running_loop(), len(prompt) + count
+        sequence = _Sequence(list(prompt), limit, request, loop, ends, rules, images, read=len(prompt))
         self._arrivals.put(sequence)
         try:
-            for _ in range(count):
-                if isinstance(token := await sequence.outputs.get(), Exception):
-                    raise token
+            while sequence.read < sequence.limit:
+                if isinstance(sampled := await sequence.outputs.get(), Exception):
+                    raise sampled
                 sequence.read += 1
                 if sequence in self._paused and sequence.outputs.empty():
                     self._arrivals.put(None)
-                yield token
+                yield sampled
         finally:
             sequence.is_closed = True
             self._arrivals.put(None)
@@ -90,15 +117,41 @@ class Generator:
             if sequence.is_closed:
                 continue
             budget -= len(sequence.tokens)
-            if self._prefixes:
-                self._prefixes.use_for(sequence.request.cache_salt)
             try:
-                batch = Batch(self._forward, sequence.tokens, self._prefixes)
-                self._choose(batch, [sequence])
+                if batch := sequence.prefilled or self._prefill(sequence):
+                    sequence.prefilled = None
+                    self._remember(batch, 0, sequence, len(sequence.tokens))
+                    self._choose(batch, [sequence])
+                    self._running[batch] = [sequence]
             except Exception as error:
                 sequence.deliver(error)
-            else:
-                self._running[batch] = [sequence]
+
+    def _prefill(self, sequence: _Sequence) -> Batch | None:
+        """Returns None if the image thread does it. The sequence then arrives again."""
+        images = sequence.images
+        known: Layers = self._prefixes.find(sequence.cache_scope, sequence.tokens) if self._prefixes else {}
+        if images and length_of(known) < images.end:  # A model takes all of a prompt's images or none.
+            sequence.request.cached_tokens = 0 if self._prefixes else None
+            self._image_thread.submit(self._prefill_with_images, sequence, images)
+            return None
+        if self._prefixes:
+            sequence.request.cached_tokens = min(length_of(known), sequence.request.prompt_tokens or 0)
+        return Batch(self._forward, sequence.tokens, known)
+
+    @torch.inference_mode()
+    def _prefill_with_images(self, sequence: _Sequence, images: ImageInputs) -> None:
+        """An image takes as long as hundreds of steps, which the running streams should not wait for."""
+        try:
+            if not sequence.is_closed:
+                inputs = images.for_model(len(sequence.tokens), self._forward.device)
+                sequence.prefilled = Batch(self._forward, sequence.tokens, {}, **inputs)
+                self._arrivals.put(sequence)
+        except Exception as error:
+            sequence.deliver(error)
+
+    def _remember(self, batch: Batch, row: int, sequence: _Sequence, length: int) -> None:
+        if self._prefixes:
+            self._prefixes.save(sequence.cache_scope, sequence.tokens[:length], batch.layers_of(row, length))
 
     def _most_urgent(self) -> _Sequence | None:
         """Takes the next sequence to start. It waits for one only if nothing is running."""
@@ -124,9 +177,11 @@ class Generator:
         sequences = self._running[batch]
         rows = []
         for row, sequence in enumerate(sequences):
-            if sequence.is_closed or len(sequence.tokens) >= sequence.limit:
+            if len(sequence.tokens) >= sequence.limit:
                 continue
-            if sequence.is_far_ahead:
+            if sequence.is_closed:  # By a stop string, or by a listener who has interrupted.
+                self._remember(batch, row, sequence, len(sequence.tokens) - 1)
+            elif sequence.is_far_ahead:
                 self._paused[sequence] = batch.copy_of(row) if len(sequences) > 1 else batch
             else:
                 rows.append(row)
@@ -141,7 +196,20 @@ class Generator:
 
     def _choose(self, batch: Batch, sequences: list[_Sequence]) -> None:
         draws = [Draw(each.request.params, each.request.seed, len(each.tokens)) for each in sequences]
-        choices = sample_tokens(batch.logits, draws)
-        for sequence, token in zip(sequences, choices.tolist(), strict=True):
+        scores = batch.logits
+        if any(each.rules for each in sequences):
+            rows = zip(sequences, batch.logits.float(), strict=True)
+            scores = torch.stack([each.rules.apply(row) if each.rules else row for each, row in rows])
+        choices = sample_tokens(scores, draws).tolist()
+        for row, (sequence, token) in enumerate(zip(sequences, choices, strict=True)):
             sequence.tokens.append(token)
-            sequence.deliver(token)
+            try:
+                logprobs = sequence.rules.accept(token, batch.logits[row]) if sequence.rules else ()
+            except InvalidRequest as error:
+                sequence.is_closed = True
+                sequence.deliver(error)
+                continue
+            if token in sequence.ends or len(sequence.tokens) == sequence.limit:
+                sequence.limit = len(sequence.tokens)
+                self._remember(batch, row, sequence, sequence.limit - 1)  # Before the next turn can arrive.
+            sequence.deliver(Sampled(token, logprobs))

@@ -1,47 +1,72 @@
-"""Keeps the latest prompt's KV cache, since most prompts begin with the same system message."""
+"""Keeps the KV caches of recent prompts and answers, since a conversation's next turn begins with them."""
 
-from itertools import takewhile
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-# Bounds the memory that an idle replica holds. Also, some models encode positions differently in a long
-# prompt, so its keys are not those of a short one.
-_MAX_TOKENS = 2048
+Layers = dict[int, tuple[torch.Tensor, torch.Tensor]]
+"""The keys and values of one sequence, by the number of their layer."""
+
+_MAX_ENTRIES = 128  # A prompt is compared with each.
+
+
+def length_of(layers: Layers) -> int:
+    return next((keys.shape[2] for keys, _ in layers.values()), 0)
+
+
+@dataclass(eq=False)
+class _Entry:
+    scope: Hashable
+    tokens: NDArray[np.int64]
+    layers: Layers
+    size: int
+
+    def shared_length(self, tokens: NDArray[np.int64]) -> int:
+        length = min(len(self.tokens), len(tokens))
+        differences = np.flatnonzero(self.tokens[:length] != tokens[:length])
+        return int(differences[0]) if len(differences) else length
 
 
 class PrefixCache:
-    def __init__(self) -> None:
-        self._tokens: list[int] = []
-        self._layers: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._salt: str | None = None
+    """Sequences share entries only within a scope. The least recently used entry is dropped first."""
 
-    def use_for(self, salt: str | None) -> None:
-        """Forgets another tenant's prompt, since a quicker answer would show what that began with."""
-        if salt != self._salt:
-            self._tokens, self._layers, self._salt = [], {}, salt
+    def __init__(self, max_bytes: float, config: Any) -> None:
+        self._max_bytes = max_bytes
+        self._entries: list[_Entry] = []
+        # Past this length LongRoPE encodes all positions differently, so keys are not those of a short prompt.
+        rope = getattr(config, "rope_parameters", None) or {}
+        is_long_rope = rope.get("rope_type") == "longrope"
+        self._max_tokens = rope.get("original_max_position_embeddings", 0) if is_long_rope else math.inf
 
-    def restore(self, prompt: list[int], cache: Any) -> int:
-        """Fills an empty cache for as many of the prompt's tokens as it can, and returns that count.
+    def find(self, scope: Hashable, prompt: list[int]) -> Layers:
+        """Covers as much of the prompt as it can, but never the last token, since that gives the logits."""
+        shared = self._shared_lengths(scope, prompt[:-1]) if len(prompt) <= self._max_tokens else {}
+        if not any(shared.values()):
+            return {}
+        entry, count = max(shared.items(), key=lambda pair: pair[1])
+        self._entries.append(self._entries.pop(self._entries.index(entry)))
+        return {index: (k[:, :, :count], v[:, :, :count]) for index, (k, v) in entry.layers.items()}
 
-        The last token is always left for the model, since it gives the logits.
-        """
-        if len(prompt) > _MAX_TOKENS:
-            return 0
-        pairs = zip(self._tokens, prompt[:-1], strict=False)
-        count = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-        if count:
-            for index, (keys, values) in self._layers.items():
-                cache.update(keys[:, :, :count], values[:, :, :count], index)
-        return count
-
-    def save(self, prompt: list[int], cache: Any) -> None:
-        """`cache` has one row, for exactly this prompt."""
-        if len(prompt) > _MAX_TOKENS:
+    def save(self, scope: Hashable, tokens: list[int], layers: Layers) -> None:
+        """Copies `layers`, which are for exactly these tokens. It replaces the entries that it extends."""
+        size = sum(keys.nbytes + values.nbytes for keys, values in layers.values())
+        if size > self._max_bytes or len(tokens) > self._max_tokens:
             return
-        self._layers = {
-            index: (layer.keys.clone(), layer.values.clone())
-            for index, layer in enumerate(cache.layers)
-            if layer.keys is not None
-        }
-        self._tokens = list(prompt)
+        shared = self._shared_lengths(scope, tokens)
+        if len(tokens) in shared.values():
+            return
+        kept = [entry for entry in self._entries if shared.get(entry) != len(entry.tokens)]
+        while len(kept) >= _MAX_ENTRIES or size + sum(entry.size for entry in kept) > self._max_bytes:
+            kept.pop(0)
+        self._entries = kept  # Frees the dropped entries before the copy is made.
+        copies = {index: (keys.clone(), values.clone()) for index, (keys, values) in layers.items()}
+        kept.append(_Entry(scope, np.array(tokens, np.int64), copies, size))
+
+    def _shared_lengths(self, scope: Hashable, tokens: list[int]) -> dict[_Entry, int]:
+        array = np.array(tokens, np.int64)
+        return {entry: entry.shared_length(array) for entry in self._entries if entry.scope == scope}

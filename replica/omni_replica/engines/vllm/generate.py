@@ -17,6 +17,7 @@ from omni_pipeline.errors import StageFailed
 from omni_replica import Request
 from omni_replica.engines import openai_format
 from omni_replica.engines.model_kind import check_for_vllm
+from omni_replica.engines.tokenizer_calls import answer_without_chat, tokenized
 from omni_replica.engines.vllm.chunk_builder import ChunkBuilder
 from omni_replica.engines.vllm.engine import VllmStage
 from omni_replica.engines.vllm.logprobs import LogprobReader
@@ -43,6 +44,7 @@ class Generate(VllmStage):
         "lora",
         "data_parallel_rank",
         "extra",
+        "tokenizer_call",
     )
 
     def __init__(
@@ -91,9 +93,28 @@ class Generate(VllmStage):
             pass
 
     async def run(self, request: Request) -> AsyncIterator[Chunk]:
+        if request.params.tokenizer_call:
+            yield await self.call_tokenizer(request)
+            return
         async with aclosing(self.answer(request, request.whole_prompt)) as chunks:
             async for chunk in chunks:
                 yield chunk
+
+    async def call_tokenizer(self, request: Request) -> Chunk:
+        from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+
+        call, context = request.params.tokenizer_call, self.engine.model_config.max_model_len
+        if not (call and request.prompt.messages):
+            return await asyncio.to_thread(answer_without_chat, request, self._tokenizer, context)
+        with self.translating_errors("messages"):
+            chat = ChatCompletionRequest(
+                messages=await asyncio.to_thread(openai_format.chat_messages, request.prompt),
+                add_special_tokens=call.add_special_tokens,
+                add_generation_prompt=call.add_generation_prompt,
+                **openai_format.chat_fields(replace(request.params, max_tokens=None, min_tokens=None)),
+            )
+            tokens = _tokens_of(await self._render_chat(chat))
+        return tokenized(request, self._tokenizer, tokens, context)
 
     async def answer(
         self, request: Request, prompt: Prompt, transfer_for: Callable[[Request], Any] | None = None
@@ -140,13 +161,8 @@ class Generate(VllmStage):
             replace(request.params, stop=None, max_tokens=None, min_tokens=None), self._hints
         )
         chat = ChatCompletionRequest(messages=messages, stream=True, **fields)
-        if not prompt.messages:
-            engine_input = await self.render_raw(prompt)
-        elif isinstance(result := await self._renderer.render_chat(chat), tuple):
-            (engine_input,) = result[1]
-        else:
-            raise InvalidRequest(result.error.message, param=result.error.param or "messages")
-        tokens = engine_input.get("decoder_prompt", engine_input)["prompt_token_ids"]
+        engine_input = await (self._render_chat(chat) if prompt.messages else self.render_raw(prompt))
+        tokens = _tokens_of(engine_input)
         room = max_answer_tokens(request, len(tokens), self.engine.model_config.max_model_len)
         if (request.params.min_tokens or 0) > room:
             raise InvalidRequest(
@@ -161,6 +177,12 @@ class Generate(VllmStage):
         return self.engine.generate(
             engine_input, sampling, data_parallel_rank=request.params.data_parallel_rank, **options
         )
+
+    async def _render_chat(self, chat: Any) -> Any:
+        if not isinstance(result := await self._renderer.render_chat(chat), tuple):
+            raise InvalidRequest(result.error.message, param=result.error.param or "messages")
+        (engine_input,) = result[1]
+        return engine_input
 
     def _check(self, params: SamplingParams, prompt: Prompt) -> None:
         config = self.engine.model_config
@@ -237,6 +259,10 @@ class Generate(VllmStage):
                 raise StageFailed(f'vLLM ended the request with the reason "{choice.finish_reason}"')
             chunks.append(builder.finish(choice.finish_reason))
         return chunks
+
+
+def _tokens_of(engine_input: dict[str, Any]) -> list[int]:
+    return list(engine_input.get("decoder_prompt", engine_input)["prompt_token_ids"])
 
 
 def _has_no_history(sampling: Any) -> bool:

@@ -59,6 +59,9 @@ class Decode(_DisaggregatedStage):
     kv_role = "kv_consumer"
 
     async def run(self, request: Request) -> AsyncIterator[Chunk]:
+        if request.params.tokenizer_call:
+            yield await self.call_tokenizer(request)
+            return
         if not (request.sources and request.items):
             raise StageFailed("a decode stage answers only what its prefill stage hands on")
         (item,) = request.items
