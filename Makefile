@@ -28,7 +28,7 @@ test: install
 
 KERNEL_TESTS = $(wildcard tests/omni/test_*kernels.py tests/toolkit/test_*kernels.py)
 test-models: .venv-triton/installed .venv-qwen-tts/installed .venv-kokoro/installed
-	$(BIN)/pytest tests/listening tests/diffusion tests/kokoro tests/omni tests/toolkit tests/qwen3_tts tests/qwen3_omni \
+	$(BIN)/pytest tests/listening tests/diffusion tests/kokoro tests/omni tests/text_models tests/toolkit tests/qwen3_tts tests/qwen3_omni \
 		$(addprefix --ignore ,$(KERNEL_TESTS))
 	PYTHONPATH=.venv-triton TRITON_INTERPRET=1 $(BIN)/pytest $(KERNEL_TESTS)
 

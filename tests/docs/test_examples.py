@@ -66,6 +66,7 @@ RESPOND, RESUME = block("responses", "Name a planet"), block("responses", "itert
 VIDEO = block("videos", "create_and_poll")
 TRANSCRIBE, SUBTITLES, FOLDER = (block("transcription", each) for each in ("name: tr", "cues", "--input"))
 LOUDNESS = block("writing-a-stage", "class Loudness")
+TOOL_CALL = block("engines", "get_weather")
 ENTRY_POINT = block("adding-a-model", "entry-points")
 FRAGMENTS = {
     block("engines", "task: speech"): "name: a\nstages:\n",
@@ -201,6 +202,11 @@ async def test_responses_and_a_video(cluster):
     log = await python(cluster, program.replace("8001", str(free_port())))
     assert log.count(counting(5)) == 2 and "\nincomplete" in log  # It stops at max_tokens.
     assert b"a kite" in (cluster.folder / "kite.mp4").read_bytes()
+
+
+async def test_a_tool_call_and_its_result(cluster):
+    head = await (await cluster.head("chat")).up(1, patience_s=300)
+    assert "sunny" in await python(cluster, TOOL_CALL.text.replace("8000", str(head.port)))
 
 
 async def test_several_machines_on_one(cluster):

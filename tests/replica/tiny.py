@@ -25,16 +25,20 @@ ARCHITECTURES = {
 }
 
 
-def save_language_model(folder, architecture="llama"):
-    """Each byte is a token, so any character beyond ASCII is split across tokens."""
+def save_language_model(folder, architecture="llama", tags=(), **tokenizer_args):
+    """Each byte is a token, so any character beyond ASCII is split across tokens. `tags` are special."""
     vocabulary = {byte: index for index, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(
-        folder
+    wrapped = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<end>", **tokenizer_args
     )
+    wrapped.add_tokens(list(tags), special_tokens=True)
+    wrapped.save_pretrained(folder)
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(architecture, **SIZES, **ARCHITECTURES[architecture])
+    config = transformers.AutoConfig.for_model(
+        architecture, **SIZES | {"vocab_size": len(wrapped)}, **ARCHITECTURES[architecture]
+    )
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return str(folder)

@@ -36,7 +36,7 @@ _PARSER = Parser(RerankBody)
 
 async def rerank(exchange: Exchange) -> web.StreamResponse:
     body, reply = await exchange.read_json(_PARSER.from_json), exchange.reply
-    body.model = body.model or exchange.head.pipeline.name
+    body.model = body.model or exchange.default_model(lambda each: each.route_through("text", ("score",)))
     exchange.accept(body)
     given = [body.documents] if isinstance(body.documents, str) else body.documents
     texts = [each if isinstance(each, str) else each.text for each in given]

@@ -59,7 +59,7 @@ async def detokenize(exchange: Exchange) -> web.StreamResponse:
 
 
 def _accept(exchange: Exchange, body: Body) -> None:
-    body.model = body.model or exchange.head.pipeline.name
+    body.model = body.model or exchange.default_model(lambda each: tokenizer_route(each.pipeline))
     exchange.accept(body)
 
 
@@ -77,7 +77,7 @@ def _params(body: TokenizeBody, prompt: Prompt) -> SamplingParams:
 
 
 async def _ask(exchange: Exchange, body: Body, prompt: Prompt, params: SamplingParams) -> web.StreamResponse:
-    route = tokenizer_route(exchange.head.pipeline)
+    route = tokenizer_route(exchange.job_builder.pipeline)
     check_media_are_seen(prompt, route)
     await submission.start(exchange.reply, exchange.job(body, prompt, route, {route[0].stage.name: params}))
     (output,) = await exchange.reply.whole()

@@ -48,7 +48,11 @@ class TagParser:
         if self._phase != "answer":
             return Parts(reasoning=reasoning)
         text, self._held = self._held, ""
-        text, calls = self._calls.push(text, is_last) if self._calls else (text, ())
+        if self._calls is None:
+            return Parts(text, reasoning)
+        text, calls = self._calls.push(text)
+        if is_last and not self._calls.is_in_call:  # A call that is cut off before its arguments is dropped.
+            text += self._calls.push("", is_last=True)[0]
         return Parts(text, reasoning, calls)
 
     def _read_start(self, is_last: bool) -> None:

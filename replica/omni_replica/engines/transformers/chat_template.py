@@ -29,7 +29,7 @@ _TAG = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")
 
 
 class ChatTemplate:
-    """`template` is Jinja text, or None for the tokenizer's. With `as_parts`, a content is a list of parts."""
+    """`template` is Jinja text, or None for the tokenizer's. With `as_parts`, each content is a list."""
 
     def __init__(self, tokenizer: Any, template: str | None, ends: Sequence[int], as_parts: bool) -> None:
         self._tokenizer, self._template, self._as_parts = tokenizer, template, as_parts
@@ -93,7 +93,7 @@ class ChatTemplate:
         return written
 
     def _find_call_format(self) -> CallFormat | None:
-        """Has the template write a turn with one call and a turn with two, and reads the format from those."""
+        """Has the template write a turn with one call and a turn with two, and reads the format there."""
         one = self._sample_turn(1)
         start, name, rest = one.partition(_SAMPLE_NAME)
         before_arguments, arguments, closing = rest.partition(_SAMPLE_ARGUMENTS)

@@ -53,12 +53,16 @@ class Matcher:
         return torch.frombuffer(flags, dtype=torch.uint8)[: self._size].bool()
 
     def consume(self, tokens: Sequence[int]) -> None:
-        self._matcher.consume_tokens(list(tokens))
+        for token in tokens:
+            if not self._matcher.is_stopped():  # Once it has stopped, it allows only an end token.
+                self._matcher.consume_token(token)
         self._check()
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            reason = " ".join(self._matcher.get_error().split())[:_MAX_ERROR_CHARS]
+            reason = " ".join(self._matcher.get_error().split()).removesuffix(" <non-verbose/>")[
+                :_MAX_ERROR_CHARS
+            ]
             raise InvalidRequest(f"{self._param}: the schema cannot be enforced: {reason}", param=self._param)
 
 

@@ -130,7 +130,10 @@ class Planner:
         if not has_own_format:
             messages = with_tools_as_text(messages, choice)
         tools = params.tools if choice and has_own_format else None
-        return template.render(messages, tools, params.chat_template_kwargs, add_generation_prompt)
+        variables = params.chat_template_kwargs or {}
+        if effort := params.reasoning_effort:
+            variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
+        return template.render(messages, tools, variables, add_generation_prompt)
 
     def _encode(
         self, request: Request, text: str, add_special_tokens: bool

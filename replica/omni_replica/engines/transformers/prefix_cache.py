@@ -38,7 +38,7 @@ class PrefixCache:
     def __init__(self, max_bytes: float, config: Any) -> None:
         self._max_bytes = max_bytes
         self._entries: list[_Entry] = []
-        # Past this length LongRoPE encodes all positions differently, so keys are not those of a short prompt.
+        # Past this length LongRoPE encodes all positions differently, so a short prompt's keys do not fit.
         rope = getattr(config, "rope_parameters", None) or {}
         is_long_rope = rope.get("rope_type") == "longrope"
         self._max_tokens = rope.get("original_max_position_embeddings", 0) if is_long_rope else math.inf

@@ -11,6 +11,7 @@ from msgspec import Meta
 from omni_pipeline import Chunk, Logprob, Message, PipelineError, Prompt, SamplingParams
 from omni_replica import Request, Stage
 from omni_replica.engines.model_kind import check_for_transformers, is_vision_language_model
+from omni_replica.engines.openai_format import template_hints
 from omni_replica.engines.tokenizer_calls import detokenized, tokenized
 from omni_replica.toolkit.detokenizer import (
     TEXT_PARAMS,
@@ -37,7 +38,7 @@ _IMAGE_PROMPTS_AT_ONCE = 4  # Until its first token, a prompt holds some tens of
 
 class Transformers(Stage):
     recovery = "continue"
-    honours = (
+    honours: tuple[str, ...] = (
         *TEXT_PARAMS,
         *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "logprobs"),
         *("tools", "tool_choice", "parallel_tool_calls", "response_format", "chat_template_kwargs"),
@@ -97,6 +98,7 @@ class Transformers(Stage):
             chat_template = chat_template or processor.chat_template
         self._image_slots = asyncio.Semaphore(_IMAGE_PROMPTS_AT_ONCE)
         template = ChatTemplate(self._tokenizer, chat_template, self._ends, as_parts=images is not None)
+        self.honours = (*self.honours, *template_hints(chat_template or self._tokenizer.chat_template))
         vocabulary = Vocabulary(self._tokenizer, config.vocab_size, self._ends)
         self._planner = Planner(
             self.model, self._tokenizer, template, vocabulary, images, instruction, self._context

@@ -31,7 +31,8 @@ class CallFormat:
         return ToolCallParser(True, self.opening, re.compile(head), self.closing)
 
 
-HERMES = CallFormat("<tool_call>", '\n{"name": "', '", "arguments": ', "}\n</tool_call>", "\n")
+HERMES = CallFormat("<tool_call>", '\n{"name": "', '", "arguments": ', "}\n</tool_call>", None)
+"""The format that is taught to a model with none of its own. Allowed several calls, it would repeat one."""
 
 
 @dataclass(frozen=True)
