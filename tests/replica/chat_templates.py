@@ -1,6 +1,6 @@
 """Chat templates for tiny models, one for each way in which real ones write tool calls."""
 
-PLAIN = "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}{{ 'assistant: ' }}"
+PLAIN = "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}assistant: {{ opening }}"
 
 
 def with_calls(call, separator=""):

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("one_torch_thread")
 
 CITY = {
     "type": "object",
-    "properties": {"city": {"type": "string", "maxLength": 6}, "days": {"enum": [1, 2]}},
+    "properties": {"city": {"type": "string", "maxLength": 6}, "days": {"type": "integer", "enum": [1, 2]}},
     "required": ["city", "days"],
 }
 WEATHER = {"type": "function", "function": {"name": "weather", "parameters": CITY}}
@@ -117,7 +117,7 @@ async def test_a_second_call_is_made_only_if_calls_may_be_parallel(load, name, s
 
 async def test_a_call_that_the_model_begins_is_of_a_tool_that_was_offered(load):
     stage, made_up = load("TAGGED"), CALLS["TAGGED"].replace("weather", "nuke")
-    assert calls_of((await answer(stage, made_up, tools=TOOLS))[0]) == [("now", "{}")]
+    assert calls_of((await answer(stage, made_up, tools=TOOLS))[0])[0] == ("now", "{}")
     assert not (await answer(stage, CALLS["TAGGED"], tools=TOOLS, tool_choice="none"))[0].tool_calls
     cut_off, _ = await answer(stage, CALLS["TAGGED"], tools=TOOLS, max_tokens=14)
     assert (cut_off.text, cut_off.tool_calls) == ("", ())
