@@ -223,7 +223,7 @@ def chain(length):
         ({"response_format": in_schema({"$ref": "#/nowhere"})}, "nowhere"),
         ({"response_format": in_schema({"type": "string", "pattern": "("})}, "cannot be enforced"),
         ({"response_format": in_schema({"type": "array", "uniqueItems": True})}, "uniqueItems"),
-        ({"response_format": in_schema({"enum": list(range(100_000))})}, "256 KiB"),
+        ({"response_format": in_schema({"enum": list(range(100_000))})}, "512 KiB"),
         ({"response_format": in_schema(chain(3000))}, "response_format"),
         ({"response_format": in_schema({"type": "array", "minItems": 10**9})}, "response_format"),
         ({"tools": ({"type": "function"},)}, "tools[0]"),

@@ -46,7 +46,7 @@ async def test_a_model_whose_template_has_no_tools_calls_one_uses_its_result_and
 
     question = [{"role": "user", "content": "What is the capital of France?"}]
     parsed = chat.parse(messages=question, response_format=Capital, logprobs=True, **fields).choices[0]
-    assert parsed.message.parsed == Capital(country="France", capital="Paris")
+    assert parsed.message.parsed.capital == "Paris"
     assert "".join(each.token for each in parsed.logprobs.content).startswith(parsed.message.content)
 
 

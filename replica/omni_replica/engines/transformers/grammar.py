@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
 import torch
 from llguidance import LLMatcher, LLParserLimits
 
@@ -14,11 +15,18 @@ from omni_replica.engines.transformers.vocabulary import Vocabulary
 
 Schema = dict[str, Any]
 
-MAX_SCHEMA_BYTES = 256 << 10
+_MAX_BYTES = 512 << 10
 _MAX_ERROR_CHARS = 300
 # With free white space, a small model can write spaces until it runs out of tokens.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LIMITS = LLParserLimits(verbose_errors=False)  # Its defaults bound a step's work to some milliseconds.
+
+
+def check_sizes(params: SamplingParams) -> None:
+    """Call it before any other work on the schemas, since some of that holds the GIL."""
+    for name, value in (("tools", params.tools), ("response_format", params.response_format)):
+        if value and len(msgspec.json.encode(value)) > _MAX_BYTES:
+            raise InvalidRequest(f"{name}: at most {_MAX_BYTES >> 10} KiB of JSON", param=name)
 
 
 def read_schema(params: SamplingParams) -> Schema | None:
@@ -79,7 +87,7 @@ def compile_grammar(
         raise InvalidRequest(f"{param}: no grammar can be enforced with this model's tokenizer", param=param)
     lark, answers = _Lark(vocabulary), []
     if schema is not None and not (choice and choice.is_required):
-        answers.append(lark.json(schema, "response_format"))
+        answers.append(lark.json(schema))
     if choice:
         answers += _answers_with_calls(lark, choice, calls, may_be_text=schema is None)
     start = f"({' | '.join(answers)})"
@@ -115,7 +123,7 @@ def _arguments(lark: "_Lark", tool: Tool) -> str:
         schema = {
             "additionalProperties": False
         } | schema  # A function takes no argument that it does not list.
-    return lark.json(schema, "tools", lenient=not tool.is_strict, coerce_one_of=not tool.is_strict)
+    return lark.json(schema, lenient=not tool.is_strict, coerce_one_of=not tool.is_strict)
 
 
 class _Lark:
@@ -125,11 +133,10 @@ class _Lark:
         self._vocabulary = vocabulary
         self._rules = [r"TEXT: /(.|\n)*/"]
         self._schemas: list[dict[str, Any]] = []
-        self._schema_bytes = 0
 
     def grammar(self, start: str) -> str:
         main = {"name": "main", "lark_grammar": "\n".join([f"start: {start}", *self._rules])}
-        return json.dumps({"grammars": [main, *self._schemas]})
+        return msgspec.json.encode({"grammars": [main, *self._schemas]}).decode()
 
     def rule(self, expression: str, options: str = "") -> str:
         name = f"rule_{len(self._rules)}"
@@ -145,13 +152,7 @@ class _Lark:
         head = self.rule(f"{text} {_terminal(first)}", "[lazy]" if isinstance(first, str) else "")
         return " ".join([head, *map(_terminal, rest)])
 
-    def json(self, schema: Schema, param: str, **options: bool) -> str:
-        try:
-            self._schema_bytes += len(json.dumps(schema, allow_nan=False))
-        except (TypeError, ValueError) as error:
-            raise InvalidRequest(f"{param}: the schema is not JSON: {error}", param=param) from None
-        if self._schema_bytes > MAX_SCHEMA_BYTES:
-            raise InvalidRequest(f"{param}: the schemas have over {MAX_SCHEMA_BYTES >> 10} KiB", param=param)
+    def json(self, schema: Schema, **options: bool) -> str:
         name = f"schema_{len(self._schemas)}"
         self._schemas.append({"name": name, "json_schema": schema | {"x-guidance": _LAYOUT | options}})
         return f"@{name}"
