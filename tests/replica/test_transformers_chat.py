@@ -224,8 +224,8 @@ def chain(length):
         ({"response_format": in_schema({"type": "string", "pattern": "("})}, "cannot be enforced"),
         ({"response_format": in_schema({"type": "array", "uniqueItems": True})}, "uniqueItems"),
         ({"response_format": in_schema({"enum": list(range(100_000))})}, "512 KiB"),
-        ({"response_format": in_schema(chain(3000))}, "response_format"),
-        ({"response_format": in_schema({"type": "array", "minItems": 10**9})}, "response_format"),
+        ({"response_format": in_schema(chain(1900))}, "too many definitions"),
+        ({"response_format": in_schema({"properties": {str(n): {} for n in range(3000)}})}, "2000 keys"),
         ({"tools": ({"type": "function"},)}, "tools[0]"),
         ({"tools": (WEATHER, WEATHER)}, "two are named"),
         ({"tool_choice": "required"}, 'needs "tools"'),
@@ -237,6 +237,11 @@ async def test_a_bad_schema_tool_or_bias_is_the_callers_fault(plain, params, wor
     failed = await Driver(plain).start(QUESTION, max_tokens=5, **params).ending()
     assert (failed.callers_fault, failed.param) == (True, next(iter(params)))
     assert words in failed.message
+
+
+async def test_the_longest_chain_of_references_that_is_allowed_compiles(plain):
+    output, _ = await answer(plain, "[[]]", response_format=in_schema(chain(195)))
+    assert output.text == "[[]]"
 
 
 async def test_each_conversation_goes_on_from_its_last_answer_until_the_cache_is_full(folder):

@@ -15,18 +15,10 @@ from omni_replica.engines.transformers.vocabulary import Vocabulary
 
 Schema = dict[str, Any]
 
-_MAX_BYTES = 512 << 10
 _MAX_ERROR_CHARS = 300
 # With free white space, a small model can write spaces until it runs out of tokens.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LIMITS = LLParserLimits(verbose_errors=False)  # Its defaults bound a step's work to some milliseconds.
-
-
-def check_sizes(params: SamplingParams) -> None:
-    """Call it before any other work on the schemas, since some of that holds the GIL."""
-    for name, value in (("tools", params.tools), ("response_format", params.response_format)):
-        if value and len(msgspec.json.encode(value)) > _MAX_BYTES:
-            raise InvalidRequest(f"{name}: at most {_MAX_BYTES >> 10} KiB of JSON", param=name)
 
 
 def read_schema(params: SamplingParams) -> Schema | None:

@@ -25,7 +25,8 @@ class Vocabulary:
 
     def bytes_of(self, token: int) -> bytes:
         """Decoding a token alone would lose a part of a character, and SentencePiece's leading space."""
-        return self.table.decode_bytes([token]) if self.table else self._tokenizer.decode([token]).encode()
+        own = self.table.decode_bytes([token]) if self.table else b""  # It has none for the byte 0xFF.
+        return own or self._tokenizer.decode([token]).encode()
 
     def split(self, text: str) -> list[str | int]:
         """Cuts the text at its special tokens, and gives those by their ids."""
