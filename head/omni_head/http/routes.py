@@ -15,10 +15,10 @@ from omni_head.http.openai import (
     images,
     models,
     realtime,
-    transcriptions,
-    videos,
     rerank,
     tokens,
+    transcriptions,
+    videos,
     voices,
     webrtc,
 )
