@@ -1,5 +1,6 @@
 """Small trained models, each served by its name alone and used through the openai client."""
 
+import asyncio
 import base64
 import io
 import json
@@ -8,6 +9,8 @@ import openai
 import pydantic
 import pytest
 from PIL import Image
+
+from omni_head import Omni
 
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -92,3 +95,9 @@ async def test_a_cross_encoder_reranks(cluster):
     assert "truncate_prompt_tokens" in head.call("/v1/rerank", long)[1]["error"]["message"]
     assert head.call("/v1/rerank", long | {"truncate_prompt_tokens": -1})[1]["usage"]["total_tokens"] == 512
     assert head.call("/tokenize", {"prompt": "Berlin"})[1]["count"] == 3
+
+    def in_python():
+        with Omni(RERANKER, coordinator=head.coordinator, worker_backend="none") as omni:
+            return omni.rerank(body["query"], documents)
+
+    assert (await asyncio.to_thread(in_python))[2] == pytest.approx(alone["relevance_score"], abs=1e-3)

@@ -89,6 +89,13 @@ def statuses(results):
     return [result.status for result in results]
 
 
+def test_tokenize_counts_what_a_chat_is_billed_for_and_detokenize_undoes_it(head):
+    counted = head.call("/tokenize", {"messages": QUESTION})[1]
+    assert counted["count"] == chat(head, max_tokens=1).usage.prompt_tokens
+    tokens = head.call("/tokenize", {"prompt": "h\u00e9llo"})[1]["tokens"]
+    assert head.call("/detokenize", {"tokens": tokens})[1] == {"prompt": "h\u00e9llo"}
+
+
 def test_greedy_chat_and_its_logprobs_equal_those_of_transformers(head, reference):
     model, tokenizer = reference
     prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_tensors="pt")

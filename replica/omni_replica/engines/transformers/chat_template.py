@@ -57,7 +57,7 @@ class ChatTemplate:
             )
         # Not apply_chat_template, which would take a caller's variables for its own options.
         try:
-            rendered, _ = render_jinja_template(
+            rendered = render_jinja_template(
                 conversations=[self._written(messages)],
                 tools=list(tools) if tools else None,
                 documents=None,
@@ -70,7 +70,7 @@ class ChatTemplate:
         except Exception as error:  # A template can fail as any Python expression can.
             problem = f"the chat template refuses these messages: {error}"
             raise InvalidRequest(problem, param="messages") from None
-        return str(rendered[0])
+        return str(rendered[0][0])
 
     def thinking_after(self, prompt: str) -> Thinking:
         end = prompt.rstrip()

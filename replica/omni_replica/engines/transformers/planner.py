@@ -54,7 +54,7 @@ class Planner:
         self._tokenizer, self._template, self._vocabulary = tokenizer, template, vocabulary
         self._images, self._instruction, self._context = images, instruction, context
         self._device, self._token_count = model.device, model.get_input_embeddings().num_embeddings
-        self._response_template = getattr(tokenizer, "response_template", None)
+        self._response_template: Any = getattr(tokenizer, "response_template", None)
         added = tokenizer.added_tokens_decoder.items()
         self._special = {token: each.content for token, each in added if each.special}
         tags = f"<think></think>{(template.call_format or HERMES).write('', '')}"
