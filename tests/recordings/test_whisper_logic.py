@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from omni_pipeline.media.voice_activity import SAMPLE_RATE, Span
+from omni_replica.engines.whisper.transcript import unheard
 from omni_replica.engines.whisper.window_queue import Entry, WindowQueue
 from omni_replica.engines.whisper.words import align, group_tokens
 
@@ -53,6 +55,18 @@ def test_a_batch_waits_a_moment_for_clips_that_are_on_their_way():
     assert (queue.take(0.1), queue.due_at()) == ([], pytest.approx(0.105))
     add(queue, "b", 1, is_short=True)
     assert names(queue.take(0.1)) == "a0 b0"
+
+
+@pytest.mark.parametrize(
+    ("last_end", "is_unfinished", "kept", "again_from"),
+    [(27.5, False, 2, None), (27.5, True, 1, 23), (27.9, True, 2, None), (26, False, 2, 26)],
+)
+def test_the_words_after_an_early_stop_are_decoded_again(last_end, is_unfinished, kept, again_from):
+    def span(start, end):
+        return Span(round(start * SAMPLE_RATE), round(end * SAMPLE_RATE))
+
+    found = unheard(span(0, 29), [span(0, 23), span(23, last_end)], [span(0, 28)], is_unfinished)
+    assert found == (kept, again_from and span(again_from, 29))
 
 
 def test_tokens_start_where_attention_moves_to_them_in_spite_of_noise():

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _TIMESTAMP_STEP = SAMPLE_RATE // 50
 _TIMESTAMP_ERROR = SAMPLE_RATE * 3 // 10
 _MIN_SKIPPED_S = 1  # Less speech than this after the last timestamp is only that timestamp's error.
+_MIN_UNFINISHED_S = 0.2  # The same, if Whisper has shown that it had more to write.
 
 
 @dataclass(eq=False)
@@ -63,10 +64,11 @@ def interpret(window: Window, row: "Row", draft: Draft, decoder: "Decoder") -> H
     if needs_split(draft, span.seconds):
         return Heard(rest=split_window(section.samples, section.speech, span))
     parts = [each for each in _parts(span, draft, decoder) if decoder.text(draft.tokens[each[1]]).strip()]
-    rest = Span(parts[-1][0].end if parts else span.start, span.end)
-    skipped_s = sum(each.seconds for each in speech_within(section.speech, rest))
-    heard = Heard(rest=[rest] if skipped_s >= _MIN_SKIPPED_S and span.seconds - rest.seconds >= 1 else [])
-    spoken = Span(span.start, rest.start) if heard.rest else span
+    last_two = draft.tokens[-2:]  # Two timestamps at the end are Whisper's sign that it has more to write.
+    is_unfinished = len(last_two) == 2 and min(last_two) >= decoder.first_timestamp
+    kept, rest = unheard(span, [part for part, _ in parts], section.speech, is_unfinished)
+    parts, heard = parts[:kept], Heard(rest=[rest] if rest else [])
+    spoken = Span(span.start, rest.start) if rest else span
     words: Sequence[list[Word]] = [[]] * len(parts)
     if parts and window.transcript.request.params.word_timestamps:
         tokens = [draft.tokens[places] for _, places in parts]
@@ -82,6 +84,19 @@ def interpret(window: Window, row: "Row", draft: Draft, decoder: "Decoder") -> H
         )
         heard.words += own
     return heard
+
+
+def unheard(
+    window: Span, segments: Sequence[Span], speech: Sequence[Span], is_unfinished: bool
+) -> tuple[int, Span | None]:
+    """How many segments stand, and what must be decoded again because Whisper stopped early."""
+    ends, kept = [window.start, *(segment.end for segment in segments)], len(segments)
+    skipped_s = sum(each.seconds for each in speech_within(speech, Span(ends[kept], window.end)))
+    if skipped_s < (_MIN_UNFINISHED_S if is_unfinished else _MIN_SKIPPED_S):
+        return kept, None
+    if skipped_s < _MIN_SKIPPED_S and kept and ends[kept - 1] - window.start >= SAMPLE_RATE:
+        kept -= 1  # So few words would be misheard without the segment before them.
+    return kept, Span(ends[kept], window.end) if ends[kept] - window.start >= SAMPLE_RATE else None
 
 
 def _parts(window: Span, draft: Draft, decoder: "Decoder") -> Iterator[tuple[Span, slice]]:
