@@ -230,6 +230,12 @@ async def test_a_pipeline_that_cannot_load_leaves_the_others_serving(cluster):
     assert re.search(r"later is not served\.\n  Version \w+ was reverted: .*the weights are corrupt", text)
 
 
+async def test_a_pipeline_that_hangs_while_it_loads_does_not_keep_another_from_scaling(cluster):
+    waking = cluster.pipeline(synthetic(autoscale={"min": 0, "max": 1}, num_replicas=0))
+    head = await cluster.head(waking, cluster.pipeline(synthetic(load_s=3600), name="stuck"))
+    assert await head.stream(3).whole() == counting(3)
+
+
 async def test_a_removed_pipelines_replica_stays_listed_with_a_note(cluster):
     kept, gone = (cluster.pipeline(synthetic(model="m"), name=name) for name in ("kept", "gone"))
     head = await cluster.head(kept, gone, "--worker-backend", "none")

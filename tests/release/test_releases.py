@@ -16,9 +16,6 @@ CORRECTIONS = {
     "Speech request: speed was default 1, and is default null",
     'Speech request: stream_format was default "audio", and is default null',  # "audio" without `stream`.
     "Transcription request: temperature was default 0, and is default null",
-    # These take several pipelines now. No user types the name of a positional argument.
-    *(f"omni-head {name}: source is gone" for name in ("serve", "check")),
-    *(f"omni-head {name}: sources is new, and required" for name in ("serve", "check")),
 }
 
 

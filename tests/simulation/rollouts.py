@@ -278,7 +278,10 @@ class RolloutWorld:
 
     def _strike(self):
         random, length = self.random, self.random.choice([0.5, 2, 6, 14])
-        victim = random.choice([*self.heads, *self.heads, *self.coordinators, random.choice(self._alive())])
+        alive = self._alive()
+        victim = random.choice(
+            [*self.heads, *self.heads, *self.coordinators, *random.sample(alive, bool(alive))]
+        )
         victim.had_a_fault = True
         self.has_lost_a_replica |= isinstance(victim, Replica)
         if random.random() < 0.6:

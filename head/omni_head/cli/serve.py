@@ -186,8 +186,10 @@ async def _serve(
 async def _keep_serving(deployment: Deployment, others: ExtraHeads, url: str) -> None:
     await others.start()
     await deployment.start_replicas()
-    await deployment.head.until(lambda: not deployment.head.lost_stages)
-    log.info("ready: %s/v1", url)
+    head = deployment.head
+    await head.until(lambda: head.is_ready or not head.lost_stages)
+    missing = f" (no replica of {', '.join(head.lost_stages)} is up)" if head.lost_stages else ""
+    log.info("ready: %s/v1%s", url, missing)
     await asyncio.Future()
 
 

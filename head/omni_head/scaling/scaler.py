@@ -46,9 +46,11 @@ class Scaler:
     async def start(self) -> None:
         """Returns once the first replicas have loaded. See `Launcher.start` for what it raises."""
         first = [_serving(plan) for plan in self._head.pipelines.plans()]
+        if len(self._head.pipelines.current) > 1:  # One that is slow to load must not hold the others back.
+            self._task = asyncio.create_task(self._keep_following())
         await self._launcher.start([(pool, pool.stage.num_replicas) for pool in first if pool])
         self._follow_plans()
-        self._task = asyncio.create_task(self._keep_following())
+        self._task = self._task or asyncio.create_task(self._keep_following())
 
     def stop(self) -> None:
         if self._task:

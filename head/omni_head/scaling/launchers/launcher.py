@@ -52,7 +52,8 @@ class Launcher:
         """
         began, broken = time.monotonic(), set[PoolId]()
         everyone = [self._add(pool, index, False) for pool, count in first for index in range(count)]
-        self._surroundings.expect_checks(everyone)
+        # One pipeline's mistake does not end a head that has others, so they need not wait for its check.
+        self._surroundings.expect_checks(everyone if len(self._head.pipelines.current) == 1 else ())
         pending = {self._run(each, each.start()): each for each in everyone}
         while pending:
             left = began + self._init_timeout - time.monotonic()
@@ -60,7 +61,11 @@ class Launcher:
                 pending, timeout=min(_PROGRESS_EVERY_S, left), return_when=asyncio.FIRST_COMPLETED
             )
             for task in done:
-                supervisor, error = pending.pop(task), task.exception()
+                if (
+                    supervisor := pending.pop(task)
+                ) in self._leaving or task.cancelled():  # It was scaled away.
+                    continue
+                error = task.exception()
                 if error and not (isinstance(error, PipelineError) and self._can_spare(supervisor, broken)):
                     raise error
                 self._run(supervisor, supervisor.keep_running(str(error) if error else None))
@@ -69,15 +74,15 @@ class Launcher:
                 for task, supervisor in pending.items():
                     if not self._can_spare(supervisor, broken):
                         raise PipelineError(problem)
-                    task.cancel()
-                    await asyncio.wait([task])
-                    self._run(supervisor, supervisor.keep_running(problem))
+                    if supervisor not in self._leaving:
+                        task.cancel()
+                        self._run(supervisor, supervisor.keep_running(problem))
                 return
             if pending and not done:
                 log.info("after %.0f s: %s", time.monotonic() - began, self._progress())
 
     def resize(self, pool: PoolVersion, count: int, *, takes_a_seat: bool) -> None:
-        """Sets the number of replicas of one version of a pool. Call it after `start`.
+        """Sets the number of replicas of one version of a pool. Call it once `start` has begun.
 
         With `takes_a_seat`, each new one waits until a replica of another version has made way for it.
         """
