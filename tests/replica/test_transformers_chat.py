@@ -103,7 +103,7 @@ async def test_a_call_in_the_models_own_format_is_parsed_and_can_be_forced(load,
         jsonschema.validate(json.loads(arguments), {"weather": CITY, "now": {"const": {}}}[called])
         assert output.text == ""
     named = {"type": "function", "function": {"name": "now"}}
-    assert calls_of((await answer(stage, CALLS[name], tools=TOOLS, tool_choice=named))[0]) == [("now", "{}")]
+    assert calls_of((await answer(stage, CALLS[name], tool_choice=named, **params))[0]) == [("now", "{}")]
 
 
 @pytest.mark.parametrize(("name", "separator"), [("TAGGED", "\n"), ("UNCLOSED", ""), ("MARKUP", "")])
