@@ -44,6 +44,11 @@ def test_overdrawn_tokens_must_be_paid_back_and_the_headers_say_when():
     assert admit(ledger, tenant, 191.01) is None
 
 
+def test_a_lowered_limit_on_requests_does_not_shut_the_tenant_out_for_an_hour():
+    ledger = Ledger(100, requests=600)
+    assert admit(ledger, Tenant("t", requests_per_minute=10), 100).retry_after_s == 6
+
+
 def test_a_clock_that_is_behind_refills_nothing():
     ledger, tenant = Ledger(), Tenant("t", requests_per_minute=2)
     assert [admit(ledger, tenant, now) is None for now in (100, 40, 100, 40)] == [True, True, False, False]

@@ -41,7 +41,8 @@ class Ledger(msgspec.Struct):
     def advance(self, tenant: Tenant, now: float) -> None:
         """A head whose clock is behind another's refills nothing, so no time counts twice."""
         minutes, self.at = max(now - self.at, 0) / 60, max(now, self.at)
-        self.requests = _refilled(self.requests, tenant.requests_per_minute, minutes)
+        at_most = tenant.requests_per_minute or 0  # More may have been used under a higher limit.
+        self.requests = _refilled(min(self.requests, at_most), tenant.requests_per_minute, minutes)
         self.tokens = _refilled(self.tokens, tenant.tokens_per_minute, minutes)
         self.running = {head: entry for head, entry in self.running.items() if entry[1] > now}
 
