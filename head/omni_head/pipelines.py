@@ -72,7 +72,7 @@ class Pipelines:
         if (served := self._catalog.served.get(name)) is None:
             raise NotFound(unknown("pipeline", name, self._catalog.served))
         if served.trial:
-            return views.pipeline_status(served, self._rollouts.waiting_for.get(name, ""))
+            return views.pipeline_status(served, self._rollouts.waiting_for(served))
         return views.pipeline_status(served, views.unsettled_replicas(served, self._pools))
 
     # Their pools
@@ -147,6 +147,10 @@ class Pipelines:
 
     def probes(self) -> list[Probe]:
         return self._rollouts.probes
+
+    def is_paused(self, name: str) -> bool:
+        """One of the pipeline's stages is paused or asleep."""
+        return bool(self._catalog.served[name].paused_pools)
 
     def probed(self, probe: Probe, failure: str | None) -> None:
         self._rollouts.probed(probe, failure)

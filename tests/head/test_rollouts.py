@@ -4,6 +4,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
+from omni_head.pipelines import Pipelines
 from omni_head.rollout.record import RECORD
 from omni_head.rollout.trial import Trial
 from omni_head.rollout.values import RolloutOptions
@@ -11,8 +12,11 @@ from omni_head.scheduling.rerouting import rerouted
 from omni_head.scheduling.scheduler import Scheduler
 from omni_pipeline import InvalidRequest, SamplingParams
 from omni_pipeline.config.versions import Version
-from omni_pipeline.settings import Setting
-from tests.head.script import Script
+from omni_pipeline.errors import Unavailable
+from omni_pipeline.settings import LORA, PAUSE, Lora, Pause, Setting, successor
+from omni_proto.v1 import coordinator_pb2 as pb
+from omni_wire import messages as wire
+from tests.head.script import Script, where
 
 
 def changed(pipeline, **keys):
@@ -21,6 +25,64 @@ def changed(pipeline, **keys):
 
 def apply(script, pipeline, time_us=10, **options):
     return script.scheduler.commands.apply([pipeline], RolloutOptions(**options), time_us)
+
+
+def join_new(script, name, unsupported):
+    version = script.scheduler.catalog.served["test"].new.version.pools["first"].version
+    records = [each.record for each in script.membership.replicas.values()]
+    new = pb.Replica(id=name, address=name, status=pb.STATUS_UP, stage_version=str(version))
+    script.scheduler.snapshot("test/first", [*records, new], script.now)
+    script.deliver()
+    script.say(name, wire.Welcome(4, "continue", True, (), None, unsupported, wire.PROTOCOL))
+
+
+def rollout_of(script):
+    return Pipelines(script.scheduler, lambda: None).status("test").rollout
+
+
+def test_the_answer_to_a_command_does_not_say_what_the_rollout_waited_for_before_it():
+    script = Script("a")
+    apply(script, changed(script.pipeline, model="new"), canary=0.1)
+    script.wait(0.1)
+    assert rollout_of(script).waiting_for == "a new replica of test/first"
+    script.scheduler.commands.promote("test", 20)
+    assert rollout_of(script).waiting_for == ""
+    script.wait(0.1)
+    script.scheduler.commands.go_back("test", RolloutOptions(), 30)
+    assert (rollout_of(script).phase, rollout_of(script).waiting_for) == ("reverting", "")
+
+
+@pytest.mark.parametrize("status", ["failed", "unsupported"])
+@pytest.mark.parametrize("force", [False, True])
+def test_a_version_that_cannot_load_an_adapter_goes_back_and_the_old_one_keeps_it(status, force):
+    script, settings = Script("a"), {LORA + "x": successor(Setting(0, ""), Lora("path"), 1)}
+    script.say("a", wire.AppliedState(settings, loras={"x": "path"}))
+    apply(script, changed(script.pipeline, model="new"), force=force)
+    join_new(script, "b", {"add_lora": "no good"} if status == "unsupported" else {})
+    script.say("b", wire.AppliedState(settings, outcomes={LORA + "x": wire.Outcome(status, "no good")}))
+    script.wait(0.1, talking="ab")
+    assert rollout_of(script).reason == ("" if force else '"test/first" cannot load adapter "x": no good')
+    assert list(script.pools["first"].desired.loras) == ["x"]
+
+
+def test_a_rollout_names_the_pause_that_holds_its_test_request():
+    script = Script("a")
+    script.scheduler.merge_settings("test/first", {PAUSE: successor(Setting(0, ""), Pause("wait"), 1)}, 0)
+    apply(script, changed(script.pipeline, model="new"))
+    join_new(script, "b", {})
+    script.wait(0.1, talking="ab")
+    assert rollout_of(script).waiting_for == "the end of the pause or sleep of test/first"
+
+
+def test_a_request_that_the_head_ends_is_not_run_again_on_the_old_version():
+    script = Script("a")
+    apply(script, changed(script.pipeline, model="new"))
+    join_new(script, "b", {})
+    script.kill("a")
+    request = script.ask()
+    assert where(request) == "b"
+    script.scheduler.end(request.ticket, Unavailable("this head has shut down"), script.now)
+    assert not request.ticket.unfinished
 
 
 def test_heads_that_decide_at_once_agree_that_going_back_wins():

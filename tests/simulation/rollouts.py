@@ -268,7 +268,7 @@ class RolloutWorld:
         def give_command():
             if head.has_heard and head.served.record is None and self.record is None:
                 commands.apply([self.next_pipeline], options, time_us)
-            elif head.scheduler.rollouts.waiting_for.get("sim") == PROMOTION:
+            elif head.scheduler.rollouts.waiting_for(head.scheduler.catalog.served["sim"]) == PROMOTION:
                 with suppress(InvalidRequest):
                     commands.promote("sim", time_us)
 

@@ -14,6 +14,8 @@ from omni_pipeline.settings import LORA, SLEEP, DesiredState, Setting, Settings,
 from omni_proto.v1 import coordinator_pb2 as pb
 from omni_wire.messages import Welcome
 
+_NOT_LOADED = ("failed", "unsupported")
+
 
 class PoolUse(msgspec.Struct, frozen=True):
     """What a head's pipelines want of a pool."""
@@ -180,6 +182,8 @@ class StagePool:
 
     def unsupported_settings_cleared(self) -> Settings:
         """Undoes a sleep or an adapter that was asked for while no replica was up to refuse it."""
+        if self.use.is_incoming:  # The setting also holds for the old version, which may support it.
+            return {}
         methods = {SLEEP: "sleep"} if self.desired.sleep else {}
         methods |= {LORA + name: "add_lora" for name in self.desired.loras}
         return {
@@ -200,5 +204,5 @@ class StagePool:
         """If every replica has failed to load the adapter, the error of one of them."""
         states = [replica.applied for replica in self.up]
         outcomes = [s.outcomes.get(LORA + lora) for s in states if s.is_settled and lora not in s.loras]
-        failures = [outcome.message for outcome in outcomes if outcome and outcome.status == "failed"]
+        failures = [outcome.message for outcome in outcomes if outcome and outcome.status in _NOT_LOADED]
         return failures[0] if failures and len(failures) == len(states) else None

@@ -31,9 +31,14 @@ _NEXT: dict[Phase, Phase] = {
 
 class Rollouts:
     def __init__(self, catalog: Catalog, commands: Commands) -> None:
-        self.waiting_for: dict[str, str] = {}
-        """By pipeline: what its rollout needed at the last tick."""
         self._catalog, self._commands = catalog, commands
+        self._waits: dict[str, tuple[Record, str]] = {}
+        """By pipeline: its record at the last tick, and what that needed."""
+
+    def waiting_for(self, served: ServedPipeline) -> str:
+        """Empty also if a command has changed the rollout since the last tick."""
+        record, needed = self._waits.get(served.name, (None, ""))
+        return needed if record is served.record else ""
 
     @property
     def probes(self) -> list[Probe]:
@@ -76,7 +81,7 @@ class Rollouts:
             self._commands.revert(record, reason)
 
     def tick(self, now: float) -> None:
-        self.waiting_for = {}
+        self._waits = {}
         for record in {each.record.id: each.record for each in self._catalog.rolling if each.record}.values():
             group = [(served, own) for served, own in self._commands.group_of(record) if served.trial]
             for served, own in group:
@@ -84,13 +89,13 @@ class Rollouts:
                 new_up = sum(len(pool.up) for pool in served.incoming)
                 served.trial.note_progress(own.revision, own.phase, new_up, now)
                 if waiting_for := _waiting_for(served, own, served.trial, now):
-                    self.waiting_for[served.name] = waiting_for
+                    self._waits[served.name] = own, waiting_for
                 if waiting_for in (None, PROMOTION):
                     served.trial.restart_clock(now)
-            problems = (_problem(each, own, self.waiting_for.get(each.name), now) for each, own in group)
+            problems = (_problem(each, own, self.waiting_for(each), now) for each, own in group)
             if problem := next(filter(None, problems), None):
                 self.revert(record, problem)
-            elif not any(served.name in self.waiting_for for served, _ in group):
+            elif not any(served.name in self._waits for served, _ in group):
                 for served, own in group:
                     log.info('the rollout of "%s" is %s', served.name, _NEXT[own.phase])
                     self._commands.write(served.name, replace(own, phase=_NEXT[own.phase]))
@@ -121,7 +126,8 @@ def _waiting_for(served: ServedPipeline, record: Record, trial: Trial, now: floa
         short = [pool.name for pool in served.incoming if not _is_enough(pool, served, record, trial, now)]
         return f"more new replicas of {', '.join(short)}" if short else None
     if not trial.is_probed:
-        return "the answer to a test request"
+        paused = ", ".join(served.paused_pools)
+        return f"the end of the pause or sleep of {paused}" if paused else "the answer to a test request"
     serving_s = trial.note_serving(now)
     if record.options.canary:
         return PROMOTION
@@ -146,7 +152,7 @@ def _is_enough(new: StagePool, served: ServedPipeline, record: Record, trial: Tr
     return has_room and not record.options.is_managed and trial.idle_s(now) >= NO_MORE_REPLICAS_S
 
 
-def _problem(served: ServedPipeline, record: Record, waiting_for: str | None, now: float) -> str | None:
+def _problem(served: ServedPipeline, record: Record, waiting_for: str, now: float) -> str | None:
     """Why the rollout should go back."""
     trial, options = served.trial, record.options
     if trial is None or record.phase in ("finishing", "reverting"):
@@ -154,9 +160,19 @@ def _problem(served: ServedPipeline, record: Record, waiting_for: str | None, no
     for pool in served.incoming:
         if pool.supply.load_error and not pool.up:
             return pool.supply.load_error
-    if trial.problem and not options.force:
-        return trial.problem
+    if not options.force and (problem := trial.problem or _lost_adapter(served)):
+        return problem
     if options.is_managed and record.phase == "replacing":  # Both versions serve, and going back would not.
         return None
     is_late = trial.idle_s(now) > options.timeout_s + options.trial_s
     return f"it has waited {options.timeout_s:g} s for {waiting_for}" if is_late else None
+
+
+def _lost_adapter(served: ServedPipeline) -> str | None:
+    """An adapter that the old replicas cannot load either is an operator's mistake, and is undone."""
+    for new in served.incoming:
+        old = [replica for pool in served.outgoing if pool.name == new.name for replica in pool.up]
+        for name in new.desired.loras:
+            if (why := new.why_none_has(name)) and (not old or any(name in r.applied.loras for r in old)):
+                return f'"{new.name}" cannot load adapter "{name}": {why}'
+    return None

@@ -60,6 +60,12 @@ class ServedPipeline:
         return all(pool.up for pool in self.incoming)
 
     @property
+    def paused_pools(self) -> list[str]:
+        """Also those that are asleep."""
+        pools = (pool for live in self.versions for pool in live.pools.values())
+        return list(dict.fromkeys(each.name for each in pools if each.desired.pause or each.desired.sleep))
+
+    @property
     def missing_stages(self) -> list[str]:
         return min((each.missing_stages for each in self.versions if each.is_open), key=len, default=[])
 

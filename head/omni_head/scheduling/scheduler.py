@@ -92,6 +92,7 @@ class Scheduler:
 
     def end(self, ticket: Ticket, error: OmniError, now: float) -> None:
         self.lifecycle.end_ticket(ticket, error, now)
+        self.lifecycle.take_ended_in_a_rollout()  # No version is to blame, so none should run them again.
         self._dispatch(now)
 
     def release(self, ticket: Ticket, now: float) -> list[Request]:
