@@ -7,7 +7,12 @@ import signal
 import psutil
 import pytest
 
-from tests.cluster import is_gone, until
+from omni_head.cli.options import read_pipelines
+from omni_head.deployment import Settings, deploy
+from omni_head.rollout.values import ENDED, RolloutOptions
+from tests.calls.client import calling, quiet, text_of
+from tests.calls.stages import stage
+from tests.cluster import PATIENCE_S, is_gone, until
 from tests.fleet.versioned import Load, Project, command, rollout_of, word_from
 
 QUICK = ("--trial", "0.5")
@@ -116,7 +121,7 @@ async def test_a_canary_has_its_share_until_it_is_promoted(cluster, project):
 
     refusal = await command(cluster, head, "apply", project.write("c"), status=1)
     assert "in the middle of a rollout" in refusal
-    await command(cluster, head, "promote", "test")
+    assert "test is at version" in await command(cluster, head, "promote", "test")
     assert set(await words_of(early)) == {"xb"} and len(pids(head)) == 1
 
 
@@ -143,3 +148,57 @@ async def test_pipelines_are_added_changed_together_and_removed_on_every_head(cl
     assert "other is removed" in await command(cluster, head, "remove", "other")
     assert (await running[0].whole()).split() == ["xba"] * 100
     assert (await answers("test"), await answers("other"), len(pids(head))) == ({"xb"}, {404}, 1)
+
+
+async def test_a_call_goes_on_through_a_change_of_sample_rate(cluster):
+    def hearing(rate):
+        return cluster.pipeline(
+            stage("HearsAndWrites", "hear", accepts=["audio"], produces=["text"], input_sample_rate=rate)
+        )
+
+    async def answer(call):
+        await call.append(quiet(2))
+        await call.send("input_audio_buffer.commit")
+        response = await call.respond()
+        assert response["status"] == "completed", response["status_details"]
+        return text_of(response)
+
+    head = await cluster.head(hearing(16_000), up=1)
+    async with calling(head) as call:
+        await call.listen_with(turn_detection=None)
+        assert (await answer(call)).startswith("audio 2")
+        await command(cluster, head, "apply", hearing(8000), "--trial", 0)
+        assert (await answer(call)).startswith("audio 2")
+
+
+async def test_a_head_that_drains_does_not_blame_the_new_version(project):
+    first = read_pipelines((str(project.write("a")),), None, None)
+    async with deploy(first, Settings()) as deployment:
+        await deployment.start_and_wait(PATIENCE_S)
+        leaving, joining = (
+            deployment.head,
+            Settings("none", coordinators=deployment.head.coordinators.addresses),
+        )
+        async with deploy(first, joining) as staying:
+            await staying.start_and_wait(PATIENCE_S)
+            second = read_pipelines((str(project.write("b")),), None, None)
+            [old] = leaving.replicas("test/write")
+            leaving.pipelines.apply(second, RolloutOptions(trial_s=0.5))
+            await until(lambda: leaving._membership.replicas[old.id].usage.served)  # Its test request.
+            await leaving.drain(0)
+            await until(lambda: staying.head.pipelines.status("test").rollout.phase in ENDED)
+            assert staying.head.pipelines.status("test").rollout.reason == ""
+
+
+async def test_a_head_that_drains_in_a_swap_serves_the_requests_that_wait_for_it(cluster, project):
+    head = await cluster.head(project.write("a", devices="0"), "--drain-grace", PATIENCE_S, up=1)
+    [running] = await head.flowing(1, 100_000)
+    await command(cluster, head, "apply", project.write("b", devices="0"), "--no-wait")
+    await until(lambda: rollout_of(head)["phase"] == "swapping")
+    waiting = head.stream(1, headers={"x-request-id": "waits"})
+    await until(lambda: "waits" in str(head.requests()))
+    head.process.terminate()
+    await until(lambda: head.call("/ready")[1]["draining"])
+    running.task.cancel()
+    assert await waiting.whole() == "xb "
+    assert await head.process.exit_status() == 0

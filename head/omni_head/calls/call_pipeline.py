@@ -26,7 +26,20 @@ _ANSWER_TIMEOUT_S = 5
 
 class CallPipeline:
     def __init__(self, job_builder: JobBuilder) -> None:
-        self.job_builder, self.head, self.spec = job_builder, job_builder.head, job_builder.pipeline
+        self.head = job_builder.head
+        self._context_tokens: int | None = None
+        self._asking: asyncio.Task[None] | None = None
+        self._use(job_builder)
+
+    def follow_rollouts(self) -> JobBuilder:
+        """Moves on to the pipeline's current version, since a call may outlast the one that it began on."""
+        versions = self.head.pipelines.versions(self._name)
+        if versions and versions[0] is not self.job_builder.version:
+            self._use(JobBuilder(self.head, versions[0]))
+        return self.job_builder
+
+    def _use(self, job_builder: JobBuilder) -> None:
+        self.job_builder, self.spec = job_builder, job_builder.pipeline
         self._name, stages = self.spec.name, self.spec.stages
         self._accepted = {modality for stage in stages for modality in stage.accepts}
         self._outputs = {stage.final_output_type for stage in stages}
@@ -34,9 +47,7 @@ class CallPipeline:
         self.transcription_route = _if_any(job_builder.transcription_route)
         self.needs_only_words = self._starts_with_a_transcriber()
         """Whether an answer needs only the user's words. If not, the pipeline is given their audio."""
-        self._context_tokens: int | None = None
         self._asked_at = -float("inf")
-        self._asking: asyncio.Task[None] | None = None
 
     def _starts_with_a_transcriber(self) -> bool:
         spoken, typed = self._whole_route("audio"), self._whole_route("text")

@@ -146,7 +146,7 @@ class Calls:
                 tenant,
                 or_else=lambda each: each.final_outputs("audio"),
             )
-        pipeline = self._pipelines.get(builder.pipeline.name)
-        if pipeline is None or pipeline.job_builder is not builder:
+        if (pipeline := self._pipelines.get(builder.pipeline.name)) is None:
             pipeline = self._pipelines[builder.pipeline.name] = CallPipeline(builder)
+        pipeline.follow_rollouts()
         return pipeline

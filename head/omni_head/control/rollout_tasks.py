@@ -10,7 +10,7 @@ from omni_head.rollout.values import Probe
 from omni_head.scheduling.job import Job
 from omni_pipeline import Audio, InvalidRequest, Prompt, SamplingParams, route
 from omni_pipeline.config.versions import Version
-from omni_pipeline.errors import Aborted, OmniError, Overloaded
+from omni_pipeline.errors import Aborted, OmniError, Overloaded, TimedOut
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,8 @@ async def _probe(head: Head, probe: Probe) -> None:
             )
         elif error := await _error_from(head, probe.new, kind):
             failure = failure or str(error)
-    head.pipelines.probed(probe, failure)
+    if not head.is_draining:  # It refuses requests on any version, so another head has to judge.
+        head.pipelines.probed(probe, failure)
 
 
 def _kinds_of_prompt(version: Version) -> list[str]:
@@ -89,7 +90,8 @@ async def _error_from(head: Head, version: Version, kind: str) -> OmniError | No
         except (Overloaded, Aborted):  # These say nothing about the version.
             await asyncio.sleep(_AGAIN_S)
         except OmniError as error:
-            return error
+            if not (isinstance(error, TimedOut) and head.pipelines.is_paused(version.name)):
+                return error
 
 
 def _job(head: Head, version: Version, kind: str) -> Job:

@@ -7,6 +7,7 @@ the old version and the new one.
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from omni_head.fleet.status import DEMAND_WINDOW_S, Need
@@ -80,15 +81,21 @@ class Scaler:
         return [self._head.needs()]
 
     async def _keep_following(self) -> None:
+        """A rollout goes on while the head drains, since requests may be waiting for a swap."""
         pipelines = self._head.pipelines
-        while not self._head.is_draining:
-            if any(size.stage.autoscale for size in self._sizes.values()):
+        while True:
+            if self._autoscales:
                 self._follow_demand(await self.gather_needs())
             self._follow_plans()
-            if pipelines.is_settled and not any(size.stage.autoscale for size in self._sizes.values()):
-                await self._head.pipelines_changed(pipelines.changes)
-            else:
-                await asyncio.sleep(_EVERY_S)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(
+                    _EVERY_S if self._autoscales or not pipelines.is_settled else None
+                ):
+                    await self._head.pipelines_changed(pipelines.changes)
+
+    @property
+    def _autoscales(self) -> bool:
+        return not self._head.is_draining and any(size.stage.autoscale for size in self._sizes.values())
 
     def _follow_demand(self, needs: Needs) -> None:
         for pool, size in self._sizes.items():
