@@ -4,6 +4,11 @@ import asyncio
 
 import pytest
 
+from omni_head import AsyncOmni
+from omni_head.cli.options import read_pipelines
+from omni_head.deployment import Settings, deploy
+from omni_head.rollout.values import RolloutOptions
+from omni_pipeline.errors import NotFound
 from tests.cluster import free_port, until
 from tests.etcd import Etcd
 from tests.fleet.versioned import Load, Project, command, rollout_of, word_from
@@ -77,3 +82,31 @@ async def test_a_rollout_outlives_its_head_and_what_was_applied_outlives_every_p
     await until(lambda: rollout_of(head, "added").get("phase") == "done")
     assert (await word_from(head), await word_from(head, model="added")) == ("xb", "xc")
     assert "which was applied earlier" in head.process.log
+
+
+def read(project, mark):
+    return read_pipelines((str(project.write(mark)),), None, None)
+
+
+async def test_a_head_that_applies_its_files_leaves_other_pipelines_rollouts_alone(tmp_path):
+    own, other = Project(tmp_path), Project(tmp_path, "other")
+    async with deploy(read(own, "a"), Settings("none", takes_added_pipelines=True)) as first:
+        for pipelines in (read(own, "b"), read(other, "a")):
+            first.head.pipelines.apply(pipelines, RolloutOptions())
+        assert await first.head.store_settings()
+        addresses = first.head.coordinators.addresses
+        settings = Settings("none", coordinators=addresses, takes_added_pipelines=True, applies_at_start=True)
+        async with deploy(read(own, "c"), settings) as second:
+            pipelines = second.head.pipelines
+            [wanted] = pipelines.started_with
+            await until(lambda: (rollout := pipelines.status("test").rollout) and rollout.new == wanted.id)
+            assert pipelines.status("other").rollout.phase == "trial"
+
+
+async def test_python_says_that_its_pipeline_has_been_removed(tmp_path):
+    project = Project(tmp_path)
+    async with deploy(read(project, "a"), Settings("none")) as fleet:
+        fleet.head.pipelines.remove("test")
+        with pytest.raises(NotFound, match='"test" has been removed'):
+            async with AsyncOmni(project.path, coordinator=fleet.head.coordinators.addresses):
+                pass

@@ -18,7 +18,7 @@ from omni_head.requests.models import Models
 from omni_head.requests.reply import Reply
 from omni_head.scheduling.job import time_limit_s
 from omni_pipeline import Chunk, InvalidRequest
-from omni_pipeline.errors import Aborted
+from omni_pipeline.errors import Aborted, NotFound
 from omni_pipeline.media.spool import SpooledAudio
 
 _MAX_AT_ONCE = 4096
@@ -29,7 +29,11 @@ class Client:
         self.head = head
         self.adapters = AdapterLoader(head)
         self._models = Models(head)
-        self._job_builder = self._models.all()[0]
+        if not (builders := self._models.all()):
+            raise NotFound(
+                f'pipeline "{head.pipelines.started_with[0].name}" has been removed from this fleet'
+            )
+        self._job_builder = builders[0]
         self._numbers = itertools.count()
         self._live = weakref.WeakValueDictionary[str, "Generation"]()
         self._live_lock = threading.Lock()

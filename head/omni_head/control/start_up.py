@@ -42,8 +42,9 @@ async def apply_own_files(head: Head, options: RolloutOptions) -> None:
             if not rolling:
                 log.error("cannot apply this head's pipelines: %s", error)
                 return
+            own = {each.name for each in pipelines.started_with}
             for status in rolling:
-                if status.rollout and status.rollout.phase != "finishing":
+                if status.name in own and status.rollout and status.rollout.phase != "finishing":
                     pipelines.go_back(status.name, options)
         else:
             if FIRST_ROLLOUT not in _rollout_ids(head):
