@@ -6,6 +6,7 @@ from contextlib import suppress
 import psutil
 
 from tests.cluster import BIN, PATIENCE_S, counting, free_port, is_gone, synthetic, until
+from tests.fleet.versioned import Load, Project, command, word_from
 
 SECRET = "the secret of this fleet"
 HEAD, NODES = "198.18.0.1", ("198.18.0.2", "198.18.0.3")
@@ -97,6 +98,20 @@ async def test_with_no_address_it_starts_a_ray_on_loopback_and_scales_on_that(cl
     assert await head.process.exit_status() == 0
     await until(lambda: all(map(is_gone, family)))
     assert "Traceback" not in head.process.log and "SIGTERM" not in head.process.log
+
+
+async def test_a_rollout_takes_one_gpu_at_a_time_when_ray_has_none_free(cluster):
+    port, secret, project = free_port(), {"OMNI_CLUSTER_SECRET": SECRET}, Project(cluster.folder)
+    as_head = "--head", "--port", port, "--num-cpus", 4, "--num-gpus", 2, "--include-dashboard", "false"
+    await start_node(cluster, HEAD, *as_head, env=secret)
+    ray = "--worker-backend", "ray", "--ray-address", f"{HEAD}:{port}", "--coordinator-host", HEAD
+    head = await cluster.head(project.write(num_replicas=2, num_gpus=1), *ray, env=secret, up=2)
+    async with Load(head, clients=2) as load:
+        project.set_word("y")
+        await command(cluster, head, "apply", project.path, "--trial", 0)
+        assert await word_from(head) == "ya"
+    assert set(load.words) == {"xa", "ya"}
+    assert sorted(map(gpus_of, head.replicas())) == [(HEAD, "0"), (HEAD, "1")]
 
 
 async def test_a_replica_that_no_node_can_hold_is_named(cluster):
