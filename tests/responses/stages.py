@@ -15,7 +15,7 @@ class Answers(Stage):
 
     recovery = "replay"
     honours = (
-        *("max_tokens", "temperature", "top_p", "logprobs"),
+        *("max_tokens", "temperature", "top_p", "logprobs", "reasoning_effort"),
         *("tools", "tool_choice", "parallel_tool_calls", "response_format"),
     )
 

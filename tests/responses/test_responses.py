@@ -153,9 +153,22 @@ def test_fields_that_clients_send_unasked_change_nothing(client):
     assert seen(client, **unasked) == seen(client)
 
 
-def test_hints_reach_a_stage_that_uses_them(client):
-    for hint in ({"reasoning": {"effort": "high"}}, {"text": {"verbosity": "low"}}, {"service_tier": "flex"}):
-        assert seen(client, **hint) != seen(client)
+@pytest.mark.parametrize(
+    "way", [{}, {"stream": True}, {"background": True}, {"background": True, "stream": True}]
+)
+def test_hints_are_treated_as_in_chat(client, way):
+    hints = {"reasoning": {"effort": "high"}, "text": {"verbosity": "low"}, "service_tier": "flex"}
+    chat = client.chat.completions.with_raw_response.create(
+        model="test",
+        messages=[{"role": "user", "content": "hello"}],
+        reasoning_effort="high",
+        verbosity="low",
+        service_tier="flex",
+    )
+    with client.responses.with_streaming_response.create(model="test", input="hello", **hints, **way) as raw:
+        assert raw.headers["x-ignored-hints"] == chat.headers["x-ignored-hints"] == "verbosity, service_tier"
+    assert seen(client, **hints)["params"] == json.loads(chat.parse().choices[0].message.content)["params"]
+    assert seen(client, **hints)["params"]["reasoning_effort"] == "high"
 
 
 def test_every_field_of_openais_is_known():
