@@ -87,7 +87,7 @@ def nothing(*_):
 
 BROKEN_STREAM = "contradicted|a gap or a repeat|two attempts is mixed|is not whole|already sent"
 PLANTED_BUGS = {
-    "no fence": (Tables, "_write", ignore_the_fence, BROKEN_STREAM),
+    "no fence": (Tables, "_write", ignore_the_fence, f"{BROKEN_STREAM}|ended twice"),
     "events are sent before they are stored": (OwnedJob, "next_write", send_before_storing, BROKEN_STREAM),
     "an unanswered write is not repeated": (
         OwnedJob,

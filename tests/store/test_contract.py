@@ -18,6 +18,7 @@ from omni_head.store.records import (
     PAGE_ENTRIES,
     Append,
     Bounds,
+    FirstEntry,
     Lapsed,
     Lease,
     Page,
@@ -26,7 +27,7 @@ from omni_head.store.records import (
     Written,
 )
 from omni_head.store.urls import open_store
-from omni_pipeline.errors import Unavailable
+from omni_pipeline.errors import InvalidRequest, Unavailable
 from tests.cluster import PATIENCE_S
 from tests.stores import RedisServer
 
@@ -35,7 +36,7 @@ OK, LOST, FULL = Written.OK, Written.LOST, Written.FULL
 
 
 def sibling(index, folder):
-    head = SimpleNamespace(store=MemoryStore(), reports=Mock())
+    head = Mock(store=MemoryStore())
     share_store(siblings := Siblings(SimpleNamespace(head=head), index, 2, folder))
     return siblings
 
@@ -124,6 +125,32 @@ async def test_a_put_past_the_bounds_changes_nothing(store):
     assert (await store.get("c", "b")).size == 3
     await store.delete("c", "a")
     assert await put("c", 7)
+
+
+async def test_a_put_begins_logs_within_the_bounds(store, other):
+    entries = [FirstEntry("log", b"abc"), FirstEntry("second", b"\xff")]
+    assert not await store.put("c", "k", EMPTY, Bounds(9, 3), first_entries=entries)
+    assert await other.get("c", "k") is None
+    lease = await store.put("c", "k", EMPTY, Bounds(9, 5), lease_s=LONG_S, first_entries=entries)
+    assert await store.write([append(lease, 1, b"de"), append(lease, 1, b"d")]) == [FULL, OK]
+    assert await other.read("c", "k", "log", 0) == Page([b"abc", b"d"], 2, False)
+    assert await other.read("c", "k", "second", 0) == Page([b"\xff"], 1, False)
+
+
+async def test_puts_that_come_together_each_have_their_own_outcome(store):
+    def put(key, size=1):
+        return asyncio.create_task(
+            store.put("c", key, Record(1, bytes(size)), Bounds(999, 999), None, LONG_S)
+        )
+
+    impatient, refused, bad = put("impatient"), put("large", 1000), put("\ud800")
+    others = [put(str(number)) for number in range(70)]
+    await asyncio.sleep(0)
+    impatient.cancel()
+    await asyncio.wait([bad])
+    assert await refused is None
+    assert isinstance(bad.exception(), InvalidRequest | None)  # Memory takes any name.
+    assert await store.write([append(lease, 0, b"x") for lease in await asyncio.gather(*others)]) == [OK] * 70
 
 
 async def test_a_collection_that_evicts_drops_its_oldest_closed_records(store):

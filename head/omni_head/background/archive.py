@@ -15,7 +15,7 @@ from omni_head.background.formats import (
 from omni_head.background.host import Place
 from omni_head.background.owned_job import LEASE_S, MAX_JOB_BYTES, closing_write
 from omni_head.background.values import StoredJob
-from omni_head.store.records import Append, Bounds, Lease, Record, Store, Write, Written
+from omni_head.store.records import Bounds, FirstEntry, Lease, Record, Store, Written
 from omni_pipeline.errors import Aborted, InvalidRequest, NotFound, Unavailable, brief
 
 JOBS = "jobs"
@@ -55,16 +55,10 @@ class Archive:
             )
         record = Record(FORMAT, encode(summary), encode_checkpoints({}))
         ttl_s = summary.deadline - summary.created_at + summary.keep_s
-        if lease := await self._store.put(
-            *place, record, Bounds(MAX_JOBS, MAX_BYTES, evicts), ttl_s, LEASE_S
-        ):
-            appends = [Append(DESCRIPTION, 0, [description]), Append(REQUEST, 0, [request])]
-            [written] = await self._store.write([Write(lease, LEASE_S, appends)])
-            if written is Written.OK:
-                return lease
-            await self._store.delete(*place)
-            if written is Written.LOST:
-                raise Unavailable("the store took too long to keep this job")
+        bounds = Bounds(MAX_JOBS, MAX_BYTES, evicts)
+        entries = [FirstEntry(DESCRIPTION, description), FirstEntry(REQUEST, request)]
+        if lease := await self._store.put(*place, record, bounds, ttl_s, LEASE_S, entries):
+            return lease
         kind, limits = kind_of_job(place), f"{MAX_JOBS:,} jobs and {MAX_BYTES >> 20:,} MiB"
         raise Unavailable(
             f"the store has no room for another {kind} (a tenant may keep {limits}); delete some"
@@ -82,8 +76,7 @@ class Archive:
         return sorted(jobs, key=lambda job: job.created_at, reverse=True)
 
     async def only_entry(self, place: Place, log: str) -> bytes:
-        """A job without it was never acknowledged, so it counts as not there."""
-        if (page := await self._store.read(*place, log, 0)) is None or not page.entries:
+        if (page := await self._store.read(*place, log, 0)) is None:
             raise not_found(place)
         return page.entries[0]
 

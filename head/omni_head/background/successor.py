@@ -8,7 +8,7 @@ import msgspec
 from msgspec.msgpack import encode
 from msgspec.structs import replace
 
-from omni_head.background.archive import JOBS, Archive, not_found, tenant_of
+from omni_head.background.archive import JOBS, Archive, tenant_of
 from omni_head.background.formats import (
     OUTPUT,
     REQUEST,
@@ -119,8 +119,7 @@ class Successor:
             return True
         try:
             request, journal = await self._read(lease, summary, record.body)
-        except NotFound:  # It was deleted, or its head was lost before any client was told of it.
-            await self._store.delete(*place)
+        except NotFound:  # It was deleted.
             return True
         except msgspec.DecodeError as damage:
             await self._fail(lease, summary, OmniError(f"what was stored of this job is damaged: {damage}"))
@@ -136,8 +135,7 @@ class Successor:
 
     async def _read(self, lease: Lease, summary: Summary, body: bytes) -> tuple[StoredRequest, Journal]:
         place, history = (lease.collection, lease.key), History()
-        if not (requests := [each async for page in self._archive.pages(place, REQUEST) for each in page]):
-            raise not_found(place)
+        requests = [each async for page in self._archive.pages(place, REQUEST) for each in page]
         length, size, renewed_at = 0, sum(map(len, requests)), self._host.now()
         async for entries in self._archive.pages(place, OUTPUT):
             for entry in entries:

@@ -11,7 +11,7 @@ import msgspec
 from omni_head.store import operations as op
 from omni_head.store.operations import Backend, BackendError, Operation
 from omni_head.store.readers import Readers, has_news
-from omni_head.store.records import Bounds, Lapsed, Lease, Page, Record, Write, Written
+from omni_head.store.records import Bounds, FirstEntry, Lapsed, Lease, Page, Record, Write, Written, size_of
 from omni_pipeline.errors import InvalidRequest, Unavailable
 
 log = logging.getLogger(__name__)
@@ -50,8 +50,10 @@ class StoreClient:
         bounds: Bounds,
         ttl_s: float | None = None,
         lease_s: float | None = None,
+        first_entries: Sequence[FirstEntry] = (),
     ) -> Lease | None:
-        return cast(Lease | None, await self.run(op.Put(collection, key, record, bounds, ttl_s, lease_s)))
+        put = op.Put(collection, key, record, bounds, ttl_s, lease_s, first_entries)
+        return cast(Lease | None, await self.run(put))
 
     async def get(self, collection: str, key: str, with_body: bool = True) -> Record | None:
         return cast(Record | None, await self.run(op.Get(collection, key, with_body)))
@@ -158,7 +160,7 @@ class StoreClient:
 def _bytes_sent(operation: Operation) -> int:
     match operation:
         case op.Put():
-            return operation.record.size
+            return size_of(operation.record, operation.first_entries)
         case op.WriteBatch(writes):
             appended = (sum(map(len, append.entries)) for write in writes for append in write.appends)
             return sum(len(write.body or b"") for write in writes) + sum(appended)

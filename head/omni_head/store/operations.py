@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import msgspec
 
-from omni_head.store.records import Bounds, Lapsed, Lease, Page, Record, Write, Written
+from omni_head.store.records import Bounds, FirstEntry, Lapsed, Lease, Page, Record, Write, Written
 
 
 class _Tagged(msgspec.Struct, frozen=True, array_like=True, tag=True):
@@ -19,6 +19,7 @@ class Put(_Tagged, frozen=True):
     bounds: Bounds
     ttl_s: float | None
     lease_s: float | None
+    first_entries: Sequence[FirstEntry]
 
 
 class Get(_Tagged, frozen=True):
@@ -117,6 +118,7 @@ class SynchronousTables(Protocol):
         bounds: Bounds,
         ttl_s: float | None,
         lease_s: float | None,
+        first_entries: Sequence[FirstEntry],
     ) -> Lease | None: ...
     def get(self, now: float, collection: str, key: str, with_body: bool) -> Record | None: ...
     def delete(self, now: float, collection: str, key: str) -> bool: ...
@@ -133,8 +135,8 @@ class SynchronousTables(Protocol):
 
 def apply(operation: Operation, tables: SynchronousTables, now: float) -> Any:
     match operation:
-        case Put(collection, key, record, bounds, ttl_s, lease_s):
-            return tables.put(now, collection, key, record, bounds, ttl_s, lease_s)
+        case Put(collection, key, record, bounds, ttl_s, lease_s, first_entries):
+            return tables.put(now, collection, key, record, bounds, ttl_s, lease_s, first_entries)
         case Get(collection, key, with_body):
             return tables.get(now, collection, key, with_body)
         case Delete(collection, key):

@@ -55,6 +55,11 @@ class Lease(msgspec.Struct, frozen=True, array_like=True, gc=False):
     fence: int
 
 
+class FirstEntry(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    log: str
+    entry: bytes
+
+
 class Append(msgspec.Struct, frozen=True, array_like=True, gc=False):
     log: str
     offset: int
@@ -110,6 +115,10 @@ class Lapsed(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """Without its body."""
 
 
+def size_of(record: Record, first_entries: Sequence[FirstEntry]) -> int:
+    return record.size + sum(len(each.entry) for each in first_entries)
+
+
 def kind_of(collection: str) -> str:
     return collection.partition("/")[0]
 
@@ -131,9 +140,11 @@ class Store(Protocol):
         bounds: Bounds,
         ttl_s: float | None = None,
         lease_s: float | None = None,
+        first_entries: Sequence[FirstEntry] = (),
     ) -> Lease | None:
-        """Adds or replaces a record, with empty logs. None if it cannot be kept within `bounds`.
+        """Adds or replaces a record. None if it cannot be kept within `bounds`.
 
+        Its logs have only `first_entries`, at most one for each.
         Without `ttl_s` the record never expires. Without `lease_s` it begins closed.
         """
 

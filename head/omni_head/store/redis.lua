@@ -95,12 +95,18 @@ end
 local function put(at)
   local version, summary, body = text(), text(), text()
   local max_records, max_bytes, evicts, ttl, lease = text(), text(), text(), number(), number()
+  local fields, size = { 'version', version, 'summary', summary, 'body', body }, #summary + #body
+  for _ = 1, number() do
+    local log, entry = text(), text()
+    for _, each in ipairs({ '#' .. log, 1, '0:' .. log, entry }) do fields[#fields + 1] = each end
+    size = size + #entry
+  end
   call('SADD', PREFIX .. 'collections', at.collection)
   call('HSET', at.totals, 'max_records', max_records, 'max_bytes', max_bytes, 'evicts', evicts)
-  if not make_room(at, #summary + #body) then return false end
+  if not make_room(at, size) then return false end
   drop(at)
-  call('HSET', at.record, 'version', version, 'summary', summary, 'body', body)
-  resize(at, #summary + #body)
+  call('HSET', at.record, unpack(fields))
+  resize(at, size)
   if lease then call('ZADD', at.leases, now + lease, at.id) end
   local fence = new_fence(at)
   set_expiry(at, ttl)
@@ -155,7 +161,11 @@ end
 
 local operations = {}
 
-function operations.Put() return put(next_place()) end
+function operations.Put()
+  local fences = {}
+  while taken < #ARGV do fences[#fences + 1] = put(next_place()) end
+  return fences
+end
 
 function operations.Get() return get(next_place(), flag()) end
 

@@ -1,28 +1,31 @@
-"""A store in Valkey, or in Redis 7 or later. Each operation is one run of redis.lua, so it is atomic."""
+"""A store in Valkey, or in Redis 7 or later. Each run of redis.lua is atomic, and so is each operation."""
 
 import asyncio
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib.resources import files
+from itertools import chain
 from typing import Any
 
 from redis import exceptions
 from redis.asyncio import Redis
+from redis.commands.core import AsyncScript
 
 from omni_head.store import operations as op
+from omni_head.store.groups import Groups
 from omni_head.store.operations import BackendError, Operation
 from omni_head.store.records import (
     PAGE_BYTES,
     PAGE_ENTRIES,
     UNBOUNDED,
-    Bounds,
     Lapsed,
     Lease,
     Page,
     Record,
     Write,
     Written,
+    size_of,
 )
 
 log = logging.getLogger(__name__)
@@ -47,16 +50,31 @@ class RedisBackend:
             for flags in (" flags=no-writes", " flags=allow-oom", "")
         )
         self._has_checked_policy = False
+        # A command costs the client more than a put costs the server, so puts that wait together share one.
+        self._puts = Groups(self._put_all)
 
     async def run(self, operation: Operation) -> Any:
+        if isinstance(operation, op.Put):
+            size = size_of(operation.record, operation.first_entries)
+            return _result(operation, await self._puts.send(list(_arguments(operation)), size))
         script = self._query if isinstance(operation, op.Query) else self._change
         if isinstance(operation, op.Delete | op.Sweep):
             script = self._removal
+        return _result(operation, await self._call(script, type(operation).__name__, _arguments(operation)))
+
+    async def close(self) -> None:
+        with suppress(exceptions.RedisError, OSError):
+            await self._client.aclose()
+
+    async def _put_all(self, puts: list[list[_Argument]]) -> list[int | None]:
+        return list(await self._call(self._change, "Put", chain.from_iterable(puts)))
+
+    async def _call(self, script: AsyncScript, name: str, arguments: Iterable[_Argument]) -> Any:
         try:
             async with self._connections:
                 if not self._has_checked_policy:
                     await self._check_policy()
-                reply = await script(args=[type(operation).__name__, *_arguments(operation)])
+                return await script(args=[name, *arguments])
         except exceptions.OutOfMemoryError as error:
             raise BackendError("is full", error) from None
         except (exceptions.AuthenticationError, exceptions.NoPermissionError) as error:
@@ -65,11 +83,6 @@ class RedisBackend:
             raise BackendError("has answered with an error", error) from None
         except (exceptions.RedisError, OSError) as error:
             raise BackendError("cannot be reached", error) from None
-        return _result(operation, reply)
-
-    async def close(self) -> None:
-        with suppress(exceptions.RedisError, OSError):
-            await self._client.aclose()
 
     async def _check_policy(self) -> None:
         memory = {}
@@ -84,8 +97,9 @@ class RedisBackend:
 
 def _arguments(operation: Operation) -> Iterator[_Argument]:
     match operation:
-        case op.Put(collection, key, record, bounds, ttl_s, lease_s):
-            yield from (collection, key, *_put(record, bounds, ttl_s, lease_s))
+        case op.Put(collection, key):
+            # Encoded now, so that a name that is not UTF-8 fails no other put of its group.
+            yield from (collection.encode(), key.encode(), *_put(operation))
         case op.Get(collection, key, with_body):
             yield from (collection, key, int(with_body))
         case op.Delete(collection, key):
@@ -106,18 +120,15 @@ def _arguments(operation: Operation) -> Iterator[_Argument]:
         case op.Swap(collection, key, expected, record, ttl_s):
             yield from (collection, key)
             yield from (expected.version, expected.summary, expected.body) if expected else ("", "", "")
-            yield from _put(record, UNBOUNDED, ttl_s, None)
+            yield from _put(op.Put(collection, key, record, UNBOUNDED, ttl_s, None, ()))
 
 
-def _put(record: Record, bounds: Bounds, ttl_s: float | None, lease_s: float | None) -> Iterator[_Argument]:
-    yield from (record.version, record.summary, record.body)
-    yield from (
-        bounds.records,
-        bounds.bytes,
-        int(bounds.evicts),
-        _microseconds(ttl_s),
-        _microseconds(lease_s),
-    )
+def _put(put: op.Put) -> Iterator[_Argument]:
+    yield from (put.record.version, put.record.summary, put.record.body)
+    yield from (put.bounds.records, put.bounds.bytes, int(put.bounds.evicts))
+    yield from (_microseconds(put.ttl_s), _microseconds(put.lease_s), len(put.first_entries))
+    for each in put.first_entries:
+        yield from (each.log, each.entry)
 
 
 def _write(write: Write) -> Iterator[_Argument]:

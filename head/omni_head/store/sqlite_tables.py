@@ -12,6 +12,7 @@ from omni_head.store.records import (
     PAGE_ENTRIES,
     UNBOUNDED,
     Bounds,
+    FirstEntry,
     Lapsed,
     Lease,
     Page,
@@ -19,6 +20,7 @@ from omni_head.store.records import (
     Write,
     Written,
     kind_of,
+    size_of,
 )
 
 # Bodies have a table of their own, since SQLite rewrites a whole row to renew its lease.
@@ -72,31 +74,25 @@ class SqliteTables:
         bounds: Bounds,
         ttl_s: float | None,
         lease_s: float | None,
+        first_entries: Sequence[FirstEntry],
     ) -> Lease | None:
         self._execute("INSERT OR IGNORE INTO collections (name) VALUES (?)", [collection])
         self._execute(
             "UPDATE collections SET max_records = ?, max_bytes = ?, evicts = ? WHERE name = ?",
             [bounds.records, bounds.bytes, bounds.evicts, collection],
         )
-        if not self._make_room(now, collection, key, record.size):
+        if not self._make_room(now, collection, key, size := size_of(record, first_entries)):
             return None
         self.delete(now, collection, key)
         fence = self._next_fence()
         times = inf if ttl_s is None else now + ttl_s, None if lease_s is None else now + lease_s
         added = self._execute(
             "INSERT INTO records VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-            [
-                collection,
-                key,
-                kind_of(collection),
-                fence,
-                record.size,
-                *times,
-                record.version,
-                record.summary,
-            ],
+            [collection, key, kind_of(collection), fence, size, *times, record.version, record.summary],
         )
         self._execute("INSERT INTO bodies VALUES (?, ?)", [added.lastrowid, record.body])
+        for each in first_entries:
+            self._execute("INSERT INTO entries VALUES (?, ?, 0, ?)", [added.lastrowid, each.log, each.entry])
         return Lease(collection, key, fence)
 
     def get(self, now: float, collection: str, key: str, with_body: bool) -> Record | None:
@@ -159,7 +155,7 @@ class SqliteTables:
     ) -> bool:
         if self.get(now, collection, key, with_body=True) != expected:
             return False
-        self.put(now, collection, key, record, UNBOUNDED, ttl_s, None)
+        self.put(now, collection, key, record, UNBOUNDED, ttl_s, None, ())
         return True
 
     def sweep(self, now: float) -> None:

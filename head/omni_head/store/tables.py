@@ -10,6 +10,7 @@ from omni_head.store.records import (
     PAGE_ENTRIES,
     UNBOUNDED,
     Bounds,
+    FirstEntry,
     Lapsed,
     Lease,
     Page,
@@ -17,6 +18,7 @@ from omni_head.store.records import (
     Write,
     Written,
     kind_of,
+    size_of,
 )
 
 
@@ -26,7 +28,7 @@ class _Row:
     size: int
     fence: int
     expires_at: float
-    logs: dict[str, list[bytes]] = field(default_factory=dict)
+    logs: dict[str, list[bytes]]
 
 
 @dataclass(slots=True)
@@ -55,15 +57,17 @@ class Tables:
         bounds: Bounds,
         ttl_s: float | None = None,
         lease_s: float | None = None,
+        first_entries: Sequence[FirstEntry] = (),
     ) -> Lease | None:
         held = self._collections.setdefault(collection, _Collection())
         held.bounds = bounds
-        if not self._make_room(now, collection, key, record.size):
+        if not self._make_room(now, collection, key, size := size_of(record, first_entries)):
             return None
         self._drop(collection, key)
         self._fence += 1
-        held.rows[key] = _Row(record, record.size, self._fence, inf if ttl_s is None else now + ttl_s)
-        held.size += record.size
+        logs = {each.log: [each.entry] for each in first_entries}
+        held.rows[key] = _Row(record, size, self._fence, inf if ttl_s is None else now + ttl_s, logs)
+        held.size += size
         self._set_lease(now, collection, key, lease_s)
         return Lease(collection, key, self._fence)
 

@@ -27,7 +27,7 @@ KIND = "video"
 KEEP_S = 24 * 3600
 
 _PARSER = Parser(VideoBody)
-_LISTED_PROMPT_CHARS = 700  # A job's label holds 4 KiB, and a character may take four bytes.
+_LISTED_PROMPT_CHARS = 700  # A listing reads every job's label, so a label must be small.
 
 
 class _Description(msgspec.Struct, frozen=True):
