@@ -73,6 +73,7 @@ def test_vllm_omnis_fields_come_in_a_form_or_as_json(client):
         ({"width": 32}, "height"),
         ({"width": 32, "height": 16, "size": "8x8"}, "size"),
         ({"size": "99999x99999"}, "size"),
+        ({"size": "0x0"}, "size"),
         ({"seconds": "0"}, "seconds"),
         ({"seconds": 4, "num_frames": 5}, "seconds"),
         ({"flow_shift": 5}, "flow_shift"),

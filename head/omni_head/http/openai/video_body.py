@@ -24,7 +24,7 @@ class VideoBody(Body, kw_only=True):
     prompt: ShortText
     input_reference: LinkedImage | None = None
     seconds: _Seconds | None = None
-    size: Annotated[str, Meta(pattern=r"^(auto|\d{1,6}x\d{1,6})\Z")] = "auto"
+    size: Annotated[str, Meta(pattern=r"^(auto|[1-9]\d{0,5}x[1-9]\d{0,5})\Z")] = "auto"
     # vLLM-Omni's additions
     image_reference: LinkedImage | None = None
     width: _Side | None = None
