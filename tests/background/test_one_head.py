@@ -3,6 +3,7 @@
 import asyncio
 import json
 
+import psutil
 import pytest
 
 from tests.background.fleet import STAGES, THREE_STAGES, Fleet, Reader, all_have, running_on
@@ -69,6 +70,38 @@ async def test_the_next_head_on_an_sqlite_file_continues_what_a_killed_one_began
         ]
 
     assert (bills(first), await until(lambda: bills(second))) == ([], [("one", 20)])
+
+
+async def test_heads_on_one_port_share_jobs_through_the_memory_store(cluster):
+    fleet = Fleet(cluster, "memory", [COUNT])
+    port = await fleet.start_head("--api-server-count", 2)
+
+    async def readers_on_both_heads(tokens):
+        await until(lambda: port.call("/admin/replicas")[1].keys() == {"replicas"})  # No head is silent.
+        readers = []
+        while not all(port.metric("running", head=head) for head in "01"):  # The kernel picks the head.
+            assert len(readers) < 60
+            readers.append(Reader(fleet, port, tokens))
+            await all_have(readers, 1)
+        return readers
+
+    fleet.allow(2)
+    readers = await readers_on_both_heads(4)
+    [second] = psutil.Process(port.process.pid).children()
+    second.kill()
+    fleet.allow(4)
+    for reader in readers:
+        await reader.whole()
+    assert any(reader.resumed for reader in readers)
+
+    await port.idle()
+    readers = await readers_on_both_heads(6)
+    port.process.terminate()
+    await until(lambda: "draining" in port.process.log)
+    fleet.allow(6)
+    for reader in readers:
+        await reader.whole()
+    assert await port.process.exit_status() == 0
 
 
 async def test_a_job_that_a_bad_new_version_fails_starts_over_although_its_first_stage_was_stored(cluster):
