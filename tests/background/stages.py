@@ -1,14 +1,27 @@
 import asyncio
+import functools
 from pathlib import Path
 
 from omni_pipeline import Chunk, Progress, Video
 from omni_replica import Stage
 
 
+@functools.cache
+def _next_reading():
+    """All requests share it, since a poll by each of 64 would be most of the replica's work."""
+
+    async def read():
+        await asyncio.sleep(0.03)
+        _next_reading.cache_clear()
+        return int(Path("allowance").read_text())
+
+    return asyncio.create_task(read())
+
+
 async def wait_for_allowance(count):
     """The file "allowance" says how far a request may go, so that a test knows where a fault meets it."""
-    while count >= int(Path("allowance").read_text()):
-        await asyncio.sleep(0.05)
+    while count >= await asyncio.shield(_next_reading()):
+        pass
 
 
 class Counts(Stage):
@@ -23,7 +36,6 @@ class Counts(Stage):
             request.can_resume = False
         for token in range(len(request.committed.token_ids), request.params.max_tokens):
             await wait_for_allowance(token)
-            await asyncio.sleep(0.02)
             yield Chunk(f"{token}:{request.seed} ", (token,))
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import signal
-import time
 
 import openai
 import pytest
@@ -31,20 +30,18 @@ def fleet(shared_fleet):
 
 async def test_heads_are_killed_in_turn_under_64_streams_and_none_is_lost(fleet):
     await fleet.have(3)
-    readers = [Reader(fleet, fleet.next_head(), 70) for _ in range(64)]
+    readers = [Reader(fleet, fleet.next_head(), 48) for _ in range(64)]
     await all_have(readers, 5)
-    for turn in range(1, 4):
-        victim = max(fleet.heads, key=lambda head: len(running_on(head)))
-        moved = running_on(victim)
+    for sent, heads_after in (5, 3), (19, 3), (33, 2):
+        moved, victim = max(((running_on(head), head) for head in fleet.heads), key=lambda each: len(each[0]))
         assert len(moved) >= 64 // 3
-        fleet.allow(5 + 20 * turn)
-        await all_have(readers, 20 * turn - 14)  # Every stream flows, and none can end.
+        fleet.allow(sent + 13)
+        await all_have(readers, sent + 1)  # Every stream flows, and none can end.
         fleet.kill(victim)
-        killed_at = time.monotonic()
-        await until(lambda: moved <= set().union(*map(running_on, fleet.heads)))  # noqa: B023
-        print(f"{len(moved)} jobs were taken over {time.monotonic() - killed_at:.1f} s after the kill")
-        await asyncio.gather(fleet.have(3 if turn < 3 else 2), all_have(readers, 5 + 20 * turn))
-    fleet.allow(70)
+        fleet.allow(sent + 14)  # Only a head that lives can deliver this token.
+        await asyncio.gather(fleet.have(heads_after), all_have(readers, sent + 14))
+        assert moved <= set().union(*map(running_on, fleet.heads))
+    fleet.allow(48)
     for reader in readers:
         response = await reader.whole()
         assert (await fleet.heads[0].openai.responses.retrieve(reader.id)).output_text == response.output_text
@@ -70,19 +67,6 @@ async def test_a_frozen_head_is_fenced_and_its_readers_carry_on(fleet):
     await reader.whole()
     await elsewhere.whole()
     assert reader.events == elsewhere.events and not reader.resumed
-
-
-async def test_a_draining_head_hands_its_jobs_over_and_finishes_its_readers(fleet):
-    leaving, *others = await fleet.have(2)
-    readers = [Reader(fleet, leaving, 20) for _ in range(4)]
-    await all_have(readers, 5)
-    leaving.process.terminate()
-    await until(lambda: {reader.id for reader in readers} <= set().union(*map(running_on, others)))
-    fleet.allow(20)
-    for reader in readers:
-        await reader.whole()
-        assert not reader.resumed
-    assert await leaving.process.exit_status() == 0
 
 
 async def test_any_head_cancels_and_deletes(fleet):
@@ -113,3 +97,16 @@ async def test_a_store_that_crashes_pauses_jobs_and_nothing_else(fleet):
     assert len(reader.words) == 5
     await fleet.redis.start()
     await reader.whole()
+
+
+async def test_a_draining_head_hands_its_jobs_over_and_finishes_its_readers(fleet):
+    leaving, *others = await fleet.have(2)
+    readers = [Reader(fleet, leaving, 20) for _ in range(4)]
+    await all_have(readers, 5)
+    leaving.process.terminate()
+    await until(lambda: {reader.id for reader in readers} <= set().union(*map(running_on, others)))
+    fleet.allow(20)
+    for reader in readers:
+        await reader.whole()
+        assert not reader.resumed
+    assert await leaving.process.exit_status() == 0
