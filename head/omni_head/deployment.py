@@ -74,7 +74,7 @@ class Deployment:
         if self.scaler:
             with suppress(TimeoutError):  # With no coordinator, the files are the best guess.
                 await asyncio.wait_for(
-                    self.head.until(lambda: self.head.knows_what_was_applied), _FIRST_WORD_S
+                    self.head.until(lambda: self.head.fleet.knows_what_was_applied), _FIRST_WORD_S
                 )
             await self.scaler.start()
 
@@ -92,7 +92,7 @@ class Deployment:
             stages = (
                 (each.pools[s.name], s) for each in head.pipelines.current for s in each.pipeline.stages
             )
-            return [pool.name for pool, stage in stages if head.up(pool.name) < wanted(pool, stage)]
+            return [pool.name for pool, stage in stages if head.fleet.up(pool.name) < wanted(pool, stage)]
 
         try:
             await asyncio.wait_for(self.head.until(lambda: not missing()), timeout_s)
@@ -100,7 +100,7 @@ class Deployment:
             notes = [
                 f"; {each.id}: {each.reason}"
                 for name in missing()
-                for each in head.replicas(name)
+                for each in head.fleet.replicas(name)
                 if each.reason
             ]
             raise Unavailable(

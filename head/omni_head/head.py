@@ -4,21 +4,17 @@ Everything outside `scheduling/`, `fleet/` and `telemetry/` calls these methods,
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 from random import Random
 from typing import Protocol, Self
 
 from omni_coordinator.access import Coordinators
-from omni_coordinator.stage_settings import StageKey
-from omni_head.fleet.coordinator_link import CoordinatorLink
-from omni_head.fleet.pool import StagePool
 from omni_head.fleet.sockets import Sockets
-from omni_head.fleet.status import Launch, Need, ReplicaStatus, StageStatus
+from omni_head.fleet_control import FleetControl
 from omni_head.pipelines import Pipelines
-from omni_head.rollout.record import APPLIED
 from omni_head.scheduling.job import DEFAULT_TENANT, Delivery, Ending, Job
-from omni_head.scheduling.request import Phase, Ticket
+from omni_head.scheduling.request import Ticket
 from omni_head.scheduling.saved import Saved
 from omni_head.scheduling.scheduler import Scheduler
 from omni_head.store.client import StoreClient
@@ -30,18 +26,13 @@ from omni_head.telemetry.usage import bill_for
 from omni_head.tenants.limiter import Limiter
 from omni_head.tenants.registry import Tenants
 from omni_pipeline import Chunk
-from omni_pipeline.config.spec import Pipeline, join_pool_name, split_pool_name
-from omni_pipeline.config.versions import PoolId, Version
-from omni_pipeline.errors import Aborted, NotFound, OmniError, Overloaded, Unavailable
+from omni_pipeline.config.spec import Pipeline
+from omni_pipeline.config.versions import Version
+from omni_pipeline.errors import Aborted, OmniError, Overloaded, Unavailable
 from omni_pipeline.media.spool import Spool
-from omni_pipeline.settings import DesiredState, Settings
-from omni_proto.v1.coordinator_pb2 import Snapshot
 from omni_wire.curve import Curve
-from omni_wire.messages import Call, Outcome, Welcome
 
 __all__ = ["Caller", "Head", "Ticket"]
-
-_NO_SETTINGS = DesiredState({})
 
 
 class Caller(Protocol):
@@ -77,10 +68,10 @@ class Head:
         self._scheduler = Scheduler(pipelines, Random(), signing_keys)
         self.pipelines, self._catalog = Pipelines(self._scheduler, self._flush_soon), self._scheduler.catalog
         self._membership, self._lifecycle = self._scheduler.membership, self._scheduler.lifecycle
-        self._intake, self._pools = self._scheduler.intake, self._membership.pools
+        self._intake = self._scheduler.intake
         self.reports = Reports(self._scheduler, recorder, self.now)
         recorder.set_versions(self._catalog.live)
-        self._coordinator = CoordinatorLink(coordinators, self._settings, self._on_snapshot)
+        self.fleet = FleetControl(self._scheduler, self.pipelines, coordinators, self.now, self._flush_soon)
         self._sockets = Sockets(
             Curve(keys) if keys else None,
             on_frame=self._on_frame,
@@ -99,7 +90,6 @@ class Head:
         self._conditions: dict[asyncio.Future[None], Callable[[], bool]] = {}
         self._next_for_room = asyncio.Lock()
         self._changes, self._pipelines_changed = self._catalog.changes, asyncio.Event()
-        self._is_watching_replicas = False
         self._flush_is_due = False
         self._timer = self._loop.call_later(0, self._tick)
 
@@ -232,38 +222,7 @@ class Head:
         self._intake.release_call(tenant)
         self._flush_soon()
 
-    # The fleet. A pool is given by its name, which stands for all of its versions, or by a PoolId.
-
-    def stage(self, pool: str) -> StageStatus | None:
-        """None if the head has no such pool any more."""
-        if not (versions := self._pools.named(pool)):
-            return None
-        leader = max(versions, key=lambda each: (each.use.is_in_use, not each.use.is_incoming))
-        in_use = [each for each in versions if each.use.is_in_use]
-        up, slots = sum(len(each.up) for each in in_use), sum(each.slots for each in in_use)
-        launches = tuple(launch for each in versions for launch in each.supply.launches)
-        return StageStatus(leader.stage, up, slots, leader.settings, leader.desired, launches)
-
-    def up(self, pool: str) -> int:
-        return sum(len(each.up) for each in self._pools.named(pool) if each.use.is_in_use)
-
-    def welcome(self, pool: PoolId) -> Welcome | None:
-        """What its latest replica has said of itself, or else one of another version. None until then."""
-        versions = sorted(self._pools.named(pool.name), key=lambda each: each.id != pool)
-        return next((each.welcome for each in versions if each.welcome), None)
-
-    def settings(self, pool: str) -> Settings:
-        return next((each.settings for each in self._pools.named(pool)), {})
-
-    def desired(self, pool: str) -> DesiredState:
-        return next((each.desired for each in self._pools.named(pool)), _NO_SETTINGS)
-
-    def replicas(self, pool: str) -> list[ReplicaStatus]:
-        return [replica.snapshot() for each in self._pools.named(pool) for replica in each.replicas.values()]
-
-    def replica(self, replica_id: str) -> ReplicaStatus | None:
-        replica = self._membership.replicas.get(replica_id)
-        return replica.snapshot() if replica else None
+    # Its state
 
     @property
     def is_ready(self) -> bool:
@@ -272,70 +231,12 @@ class Head:
         return not self.is_draining and any(each.is_ready for each in served)
 
     @property
-    def missing_stages(self) -> list[str]:
-        return [self.pipelines.label(name) for name in dict.fromkeys(each.name for each in self._missing())]
-
-    @property
-    def lost_stages(self) -> list[str]:
-        """The missing stages that a request would not bring back."""
-        return [
-            self.pipelines.label(each.name) for each in self._missing() if not each.supply.grows_on_demand
-        ]
-
-    @property
     def heartbeat_s(self) -> float:
         return self._membership.heartbeat_s
 
     @property
     def request_count(self) -> int:
         return self._intake.request_count
-
-    def needs(self) -> dict[str, Need]:
-        demand, now = self._lifecycle.demand, self.now()
-        return {
-            name: Need.total(demand.need(each, now) for each in versions)
-            for name, versions in self._pools.by_name.items()
-        }
-
-    def is_idle(self, pool: str) -> bool:
-        """No head has work on the pool's replicas, and no request from before its pause still needs it."""
-        return all(map(self._is_idle, self._pools.named(pool)))
-
-    def launches(self) -> list[tuple[PoolId, tuple[Launch, ...], bool]]:
-        """The arguments with which `set_launches` would tell another head the same."""
-        return [(each.id, each.supply.launches, each.supply.is_launched) for each in self._pools]
-
-    def set_launches(self, pool: PoolId, launches: tuple[Launch, ...], *, is_launched: bool) -> None:
-        """A launcher says which replicas it is starting, and whether it replaces those that leave."""
-        if found := self._pools.get(pool):
-            found.supply.set_launches(launches, is_launched)
-
-    def set_grows_on_demand(self, pool: PoolId, grows: bool) -> None:
-        if found := self._pools.get(pool):
-            found.supply.set_grows_on_demand(grows)
-
-    def change_settings(self, pool: str, settings: Settings) -> None:
-        self._scheduler.merge_settings(pool, settings, self.now())
-        self._flush_soon()
-
-    async def store_settings(self) -> bool:
-        """False if no coordinator could store them."""
-        return await self._coordinator.publish()
-
-    @contextmanager
-    def calling(self, call: Call, replica_ids: Sequence[str]) -> Iterator[Mapping[str, Outcome]]:
-        """Sends a control call to these replicas. Their answers are added to the mapping as they come."""
-        answers = self._membership.start_call(call, replica_ids)
-        self._flush_soon()
-        try:
-            yield answers
-        finally:
-            self._membership.end_call(call)
-
-    async def drain_replica(self, replica_id: str) -> None:
-        if replica_id not in self._membership.replicas:
-            raise NotFound(f'there is no replica "{replica_id}"')
-        await self._coordinator.drain(replica_id)
 
     async def until(self, condition: Callable[[], bool]) -> None:
         """Returns when `condition`, a question about this head, holds. It is asked after each change."""
@@ -354,24 +255,7 @@ class Head:
         while self.pipelines.changes == since:
             await self._pipelines_changed.wait()
 
-    def _missing(self) -> list[StagePool]:
-        incomplete = (each for each in self._catalog.served.values() if each.current and each.missing_stages)
-        return [
-            pool for each in incomplete if each.current for pool in each.current.pools.values() if not pool.up
-        ]
-
-    def _is_idle(self, pool: StagePool) -> bool:
-        began = (each for each in self._lifecycle.requests if each.began_at <= (pool.paused_at or 0))
-        runs = (run for request in began for run in request.runs_in(pool))
-        is_needed = not pool.desired.holds and any(run.phase is not Phase.DONE for run in runs)
-        return not (is_needed or any(replica.load for replica in pool.replicas.values()))
-
     # Starting and stopping
-
-    @property
-    def knows_what_was_applied(self) -> bool:
-        """A coordinator has told it of each of its pipelines."""
-        return all(self._coordinator.has_heard_of(StageKey(name, APPLIED)) for name in self._catalog.served)
 
     @property
     def is_draining(self) -> bool:
@@ -379,7 +263,7 @@ class Head:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[Self]:
-        self._watch()
+        self.fleet.watch()
         try:
             yield self
         finally:
@@ -387,7 +271,7 @@ class Head:
             self.drain_began.set()
             self.fail_requests()
             self._timer.cancel()
-            await self._coordinator.close()
+            await self.fleet.close()
             self._flush()
             self._sockets.close()
 
@@ -407,26 +291,6 @@ class Head:
 
     # Events in, actions out
 
-    def _settings(self) -> dict[StageKey, Settings]:
-        pools = {StageKey(*split_pool_name(pool.name)): pool.settings for pool in self._pools}
-        return pools | {StageKey(name, APPLIED): each.settings for name, each in self._catalog.served.items()}
-
-    def _watch(self) -> None:
-        """Replicas are watched only once it is known which versions they should run."""
-        self._is_watching_replicas |= self.knows_what_was_applied
-        self._coordinator.watch(
-            [k for k in self._settings() if self._is_watching_replicas or k.stage == APPLIED]
-        )
-
-    def _on_snapshot(self, key: StageKey, snapshot: Snapshot, settings: Settings) -> None:
-        if key.stage == APPLIED:
-            self._catalog.merge_settings(key.pipeline, settings)
-            self._watch()
-        elif self._is_watching_replicas:
-            self._scheduler.merge_settings(pool := join_pool_name(*key), settings, self.now())
-            self._scheduler.snapshot(pool, snapshot.replicas, self.now())
-        self._flush()
-
     def _on_frame(self, replica_id: str, data: memoryview) -> None:
         self._scheduler.receive(replica_id, data, self.now())
 
@@ -439,7 +303,7 @@ class Head:
         self._scheduler.tick(self.now())
         self._flush()
         self.recorder.catch_up()
-        self._coordinator.publish_in_background()
+        self.fleet.store_settings_in_background()
 
     def _flush_soon(self) -> None:
         """All that one turn of the loop has for a replica then goes in one frame."""
@@ -451,7 +315,7 @@ class Head:
         self._flush_is_due = False
         if self._changes != self._catalog.changes and not self._has_stopped:
             self._changes = self._catalog.changes
-            self._watch()
+            self.fleet.watch()
             self.recorder.set_versions(self._catalog.live)
             self._pipelines_changed.set()
             self._pipelines_changed = asyncio.Event()

@@ -18,7 +18,7 @@ class AdapterLoader:
     async def ensure_loaded(self, lora: LoRARequest) -> None:
         """Cancelling this does not stop the loading, which other requests may be waiting for."""
         name, pools = lora.lora_name, self._head.pipelines.pool_names
-        paths = [each.path for pool in pools if (each := self._head.desired(pool).loras.get(name))]
+        paths = [each.path for pool in pools if (each := self._head.fleet.desired(pool).loras.get(name))]
         if name in self._loading:
             paths.append(self._loading[name][0])
         if lora.lora_path and not paths:

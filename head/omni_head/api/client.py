@@ -84,7 +84,10 @@ class Client:
     def room(self) -> int:
         """How many requests at once keep the stage with the most slots busy, and overfill no queue."""
         pipeline = self.job_builder.pipeline
-        stages, statuses = pipeline.stages, map(self.head.stage, map(pipeline.pool_name, pipeline.stages))
+        stages, statuses = (
+            pipeline.stages,
+            map(self.head.fleet.stage, map(pipeline.pool_name, pipeline.stages)),
+        )
         slots = [max(status.slots if status else 0, 1) for status in statuses]
         held = min(count + stage.max_queue for stage, count in zip(stages, slots, strict=True))
         return min(2 * max(slots), held, self.head.pipelines.limits.max_requests, _MAX_AT_ONCE)

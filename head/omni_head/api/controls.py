@@ -147,9 +147,9 @@ async def abort(client: Client, request_ids: str | Iterable[str]) -> None:
 
 
 def check_health(client: Client) -> None:
-    if missing := client.head.lost_stages:
+    if missing := client.head.fleet.lost_stages:
         raise Unavailable(f"no replica is up for {', '.join(missing)}")
 
 
 def desired_states(client: Client, stages: Stages) -> list[DesiredState]:
-    return [client.head.desired(name) for name in pool_names(client.head, stage_list(stages))]
+    return [client.head.fleet.desired(name) for name in pool_names(client.head, stage_list(stages))]

@@ -79,7 +79,7 @@ class Lifetime:
         ready = self._background.ready
         if self._background.is_closing or not ready.done():
             return self._background.is_closing
-        return ready.exception() is not None or bool(ready.result().head.lost_stages)
+        return ready.exception() is not None or bool(ready.result().head.fleet.lost_stages)
 
     def __enter__(self) -> Self:
         self._wait_for_start()

@@ -132,7 +132,7 @@ class CallPipeline:
     def refresh_context(self) -> None:
         """Asks the writing stage for its context length, in the background and at most once a minute."""
         is_due = self.head.now() - self._asked_at > _ASK_EVERY_S
-        if is_due and self._writer and self.head.up(self.spec.pool_name(self._writer)):
+        if is_due and self._writer and self.head.fleet.up(self.spec.pool_name(self._writer)):
             self._asked_at, self._asking = self.head.now(), asyncio.create_task(self._ask(self._writer))
 
     async def _ask(self, stage: StageSpec) -> None:

@@ -112,7 +112,7 @@ class CallLoad:
         waits_for_output = result.stage in self._streaming and result.tries < MAX_TRIES
         delay_s = math.inf if waits_for_output else self._usual_s[result.stage] / 3**result.tries
         work = await self._find_work(result.stage, delay_s, lambda: all(each.is_set() for each in answered))
-        if work and (victim := self._head.replica(work.replica_id)):
+        if work and (victim := self._head.fleet.replica(work.replica_id)):
             await self._fleet.inject(result.fault, victim)
             for event in answered:
                 await event.wait()

@@ -42,9 +42,12 @@ class RequestLoad:
                 head.until(lambda: bool(self._streams_by_replica(stage))), _MID_STREAM_WAIT_S
             )
         await self._fleet.until(
-            lambda: any(each.in_flight for each in head.replicas(pool)), f'busy in "{stage}"'
+            lambda: any(each.in_flight for each in head.fleet.replicas(pool)), f'busy in "{stage}"'
         )
-        streams, up = self._streams_by_replica(stage), [r for r in head.replicas(pool) if r.status == "up"]
+        streams, up = (
+            self._streams_by_replica(stage),
+            [r for r in head.fleet.replicas(pool) if r.status == "up"],
+        )
         victim = max(up, key=lambda replica: (streams[replica.id], replica.in_flight))
         result.hit = victim.in_flight
         await self._fleet.inject(result.fault, victim)

@@ -109,7 +109,9 @@ class DrillFleet:
 
     async def until_full_size(self) -> None:
         sizes = [(self.version.pools[s.name].name, s.num_replicas) for s in self.version.pipeline.stages]
-        await self.until(lambda: all(self.head.up(pool) >= size for pool, size in sizes), "at full size")
+        await self.until(
+            lambda: all(self.head.fleet.up(pool) >= size for pool, size in sizes), "at full size"
+        )
 
     async def inject(self, fault: str, victim: ReplicaStatus) -> None:
         """Signals the replica at once, and returns when the head has given it up."""
@@ -122,7 +124,7 @@ class DrillFleet:
                 os.kill(victim.pid, signal.SIGCONT)
 
     def _is_down(self, replica_id: str) -> bool:
-        replica = self.head.replica(replica_id)
+        replica = self.head.fleet.replica(replica_id)
         return replica is None or replica.status == "down"
 
 

@@ -187,8 +187,8 @@ async def _keep_serving(deployment: Deployment, others: ExtraHeads, url: str) ->
     await others.start()
     await deployment.start_replicas()
     head = deployment.head
-    await head.until(lambda: head.is_ready or not head.lost_stages)
-    missing = f" (no replica of {', '.join(head.lost_stages)} is up)" if head.lost_stages else ""
+    await head.until(lambda: head.is_ready or not head.fleet.lost_stages)
+    missing = f" (no replica of {', '.join(head.fleet.lost_stages)} is up)" if head.fleet.lost_stages else ""
     log.info("ready: %s/v1%s", url, missing)
     await asyncio.Future()
 

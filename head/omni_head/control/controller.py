@@ -24,7 +24,7 @@ async def carry_out(head: Head, order: orders.Order) -> list[ReplicaResult]:
     stages = pool_names(head, order.stages, order.pipeline)
     if isinstance(order, orders.PauseGeneration | orders.GoToSleep) and not order.include_shared:
         check_none_is_shared(head, order.stages, order.pipeline)
-    loras = sorted({name for stage in stages for name in head.desired(stage).loras})
+    loras = sorted({name for stage in stages for name in head.fleet.desired(stage).loras})
     if isinstance(order, orders.AddLora):
         if head.pipelines.named(order.name):
             raise InvalidRequest(f'name: "{order.name}" is a pipeline\'s own name', param="name")
@@ -33,11 +33,11 @@ async def carry_out(head: Head, order: orders.Order) -> list[ReplicaResult]:
     elif isinstance(order, orders.RemoveLora):
         if order.name not in loras:
             raise NotFound(unknown("adapter", order.name, loras), param="name")
-        stages = [stage for stage in stages if order.name in head.desired(stage).loras]
+        stages = [stage for stage in stages if order.name in head.fleet.desired(stage).loras]
     arguments = _pack_arguments(order)
     results = await asyncio.gather(*(StageOrder(head, each, stages, order).run(arguments) for each in stages))
     with suppress(TimeoutError):
-        if not await asyncio.wait_for(head.store_settings(), order.timeout_s):
+        if not await asyncio.wait_for(head.fleet.store_settings(), order.timeout_s):
             log.warning("no coordinator has stored the settings yet; heads and replicas still keep them")
     return list(itertools.chain.from_iterable(results))
 

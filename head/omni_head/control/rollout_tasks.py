@@ -44,7 +44,7 @@ async def drain_replaced_replicas(head: Head) -> None:
         while replaced := head.pipelines.replaced_replicas():
             for replica_id in replaced:
                 with suppress(OmniError):
-                    await head.drain_replica(replica_id)
+                    await head.fleet.drain_replica(replica_id)
             await asyncio.sleep(_AGAIN_S)
         await head.pipelines_changed(changes)
 
@@ -105,6 +105,6 @@ def _job(head: Head, version: Version, kind: str) -> Job:
         step.stage.name: SamplingParams(max_tokens=_MAX_TOKENS)
         for step in steps
         if step.stage.converts("text", "text") and not step.stage.fixed_sampling_params
-        if (welcome := head.welcome(version.pools[step.stage.name])) and "max_tokens" in welcome.honours
+        if (welcome := head.fleet.welcome(version.pools[step.stage.name])) and "max_tokens" in welcome.honours
     }
     return Job(PROBE_ID, prompt, version, steps, params, wants_items=False, keeps_version=True, is_probe=True)

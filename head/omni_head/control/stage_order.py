@@ -39,7 +39,9 @@ class StageOrder:
         self._deadline = head.now() + order.timeout_s
 
     async def run(self, arguments: bytes) -> Results:
-        await self._until(lambda: not any(each.is_connecting for each in self._head.replicas(self._stage)))
+        await self._until(
+            lambda: not any(each.is_connecting for each in self._head.fleet.replicas(self._stage))
+        )
         order, sleep, replicas = self._order, self._desired.sleep, self._connected()
         refusals = [each.welcome and each.welcome.unsupported.get(order.method()) for each in replicas]
         undoes = isinstance(order, orders.RemoveLora) or (isinstance(order, orders.WakeUp) and sleep)
@@ -68,13 +70,13 @@ class StageOrder:
 
     @property
     def _desired(self) -> DesiredState:
-        return self._head.desired(self._stage)
+        return self._head.fleet.desired(self._stage)
 
     async def _pause(self, order: orders.PauseGeneration) -> Results:
         if order.wait_for_inflight_requests and not self._desired.holds:
             self._change(PAUSE, Pause("wait"))
             if not await self._until_it_stays(
-                lambda: not self._desired.pause or all(map(self._head.is_idle, self._all_stages))
+                lambda: not self._desired.pause or all(map(self._head.fleet.is_idle, self._all_stages))
             ):
                 return self._from_all(Outcome("timeout", "it takes no new requests, but some still run"))
             if not self._desired.pause:
@@ -88,7 +90,7 @@ class StageOrder:
         results = await self._applied(name, setting)
         statuses = {result.status for result in results}
         none_did = statuses & {"failed", "unsupported"} and not statuses & {"ok", "timeout"}
-        if none_did and self._head.settings(self._stage)[name] == setting:
+        if none_did and self._head.fleet.settings(self._stage)[name] == setting:
             await self._set(name, before)
         return results
 
@@ -96,8 +98,8 @@ class StageOrder:
         return await self._applied(name, self._change(name, value))
 
     def _change(self, name: str, value: Value) -> Setting:
-        setting = successor(self._head.settings(self._stage).get(name, UNSET), value, time.time_ns())
-        self._head.change_settings(self._stage, {name: setting})
+        setting = successor(self._head.fleet.settings(self._stage).get(name, UNSET), value, time.time_ns())
+        self._head.fleet.change_settings(self._stage, {name: setting})
         return setting
 
     async def _applied(self, name: str, setting: Setting) -> Results:
@@ -114,7 +116,7 @@ class StageOrder:
     async def _call(self, arguments: bytes) -> Results:
         replicas, absent = self._connected(), self._from_absent(Outcome("failed", "it is down"))
         call = Call(next(_call_numbers), self._order.method(), arguments, self._order.timeout_s)
-        with self._head.calling(call, [replica.id for replica in replicas]) as answers:
+        with self._head.fleet.calling(call, [replica.id for replica in replicas]) as answers:
             results = await self._gather(replicas, lambda replica: answers.get(replica.id)) + absent
         return results or self._from_all(Outcome("failed", "no replica is up"))
 
@@ -125,7 +127,7 @@ class StageOrder:
         answers: dict[str, Outcome] = {}
 
         def answer(asked: ReplicaStatus) -> Outcome | None:
-            if (current := self._head.replica(asked.id)) is None:
+            if (current := self._head.fleet.replica(asked.id)) is None:
                 return Outcome("failed", "it has left")
             is_lost = current.connection != asked.connection
             return outcome(current) or (
@@ -163,11 +165,15 @@ class StageOrder:
         return ReplicaResult.of(replica, outcome, self._label)
 
     def _connected(self) -> list[ReplicaStatus]:
-        return [replica for replica in self._head.replicas(self._stage) if replica.connection is not None]
+        return [
+            replica for replica in self._head.fleet.replicas(self._stage) if replica.connection is not None
+        ]
 
     def _from_absent(self, outcome: Outcome) -> Results:
         """A result for each replica that is down and may come back, so that none is silently left out."""
-        return [self._result(each, outcome) for each in self._head.replicas(self._stage) if each.may_return]
+        return [
+            self._result(each, outcome) for each in self._head.fleet.replicas(self._stage) if each.may_return
+        ]
 
     def _from_all(self, outcome: Outcome) -> Results:
         """A result for each replica, or else one for the stage."""

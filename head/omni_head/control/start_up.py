@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 
 async def warn_of_unapplied_files(head: Head) -> None:
-    await head.until(lambda: head.knows_what_was_applied)
+    await head.until(lambda: head.fleet.knows_what_was_applied)
     for own in head.pipelines.started_with:
         status = head.pipelines.status(own.name)
         if status.version is None:
@@ -30,7 +30,7 @@ async def apply_own_files(head: Head, options: RolloutOptions) -> None:
     A coordinator may hear of earlier rollouts late, so this goes on for as long as none is known.
     """
     started_us, pipelines = time.time_ns() // 1000, head.pipelines
-    await head.until(lambda: head.knows_what_was_applied)
+    await head.until(lambda: head.fleet.knows_what_was_applied)
     while all(each <= started_us for each in _rollout_ids(head)):
         changes = pipelines.changes
         try:

@@ -76,12 +76,12 @@ class Siblings:
         """
         head, changes, is_launching = self.head, -1, False
         while True:
-            is_due = head.missing_stages or is_launching or changes != head.pipelines.changes
+            is_due = head.fleet.missing_stages or is_launching or changes != head.pipelines.changes
             if (is_due or not head.pipelines.is_settled) and (answer := await self._ask(0, "launches", ())):
                 known = msgspec.convert(answer.value, list[tuple[PoolId, tuple[Launch, ...], bool]])
                 changes, is_launching = head.pipelines.changes, any(each[1] for each in known)
                 for pool, launches, is_launched in known:
-                    head.set_launches(pool, launches, is_launched=is_launched)
+                    head.fleet.set_launches(pool, launches, is_launched=is_launched)
             await asyncio.sleep(_FOLLOW_EVERY_S)
 
     @asynccontextmanager
@@ -108,8 +108,8 @@ class Siblings:
             "metrics": reports.metrics,
             "fleet": reports.fleet,
             "stories": reports.stories,
-            "needs": lambda: msgspec.to_builtins(self.head.needs()),
-            "launches": self.head.launches,
+            "needs": lambda: msgspec.to_builtins(self.head.fleet.needs()),
+            "launches": self.head.fleet.launches,
             "scale": self._scale,
         }
         return (handlers | self.handlers)[topic]

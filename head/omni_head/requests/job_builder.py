@@ -78,10 +78,10 @@ class JobBuilder:
         return with_speaker(job, self.pipeline, self.welcome) if names_a_voice else job
 
     def welcome(self, stage: StageSpec) -> Welcome | None:
-        return self.head.welcome(self.version.pools[stage.name])
+        return self.head.fleet.welcome(self.version.pools[stage.name])
 
     def loras_of(self, stage: StageSpec) -> Mapping[str, Lora]:
-        return self.head.desired(self.pipeline.pool_name(stage)).loras
+        return self.head.fleet.desired(self.pipeline.pool_name(stage)).loras
 
     def for_model(self, job: Job, model: str) -> Job:
         """If `model` names an adapter, and not the pipeline, the job gets that adapter."""

@@ -89,7 +89,7 @@ def mime_type(file: bytes) -> str:
 
 def own_voices(head: Head, versions: Sequence[Version]) -> list[str]:
     """Those that the stages have declared so far, and then their aliases."""
-    welcomes = filter(None, (head.welcome(pool) for each in versions for pool in each.pools.values()))
+    welcomes = filter(None, (head.fleet.welcome(pool) for each in versions for pool in each.pools.values()))
     declared = [name for welcome in welcomes for name in welcome.voices]
     aliases = [name for each in versions for stage in each.pipeline.stages for name in stage.voice_aliases]
     return list(dict.fromkeys(declared + aliases))
@@ -97,7 +97,9 @@ def own_voices(head: Head, versions: Sequence[Version]) -> list[str]:
 
 def cloning_stage(head: Head, versions: Sequence[Version]) -> StageSpec:
     """The stage that uploads are for. Raises if there is none."""
-    stages = [(s, head.welcome(each.pools[s.name])) for each in versions for s in voice_stages(each.pipeline)]
+    stages = [
+        (s, head.fleet.welcome(each.pools[s.name])) for each in versions for s in voice_stages(each.pipeline)
+    ]
     for stage, welcome in reversed(stages):
         if welcome and "voice_sample" in welcome.honours:
             return stage
@@ -109,7 +111,7 @@ def cloning_stage(head: Head, versions: Sequence[Version]) -> StageSpec:
 def recording_stage(head: Head, version: Version, usual: StageSpec) -> StageSpec:
     """The stage that will imitate a recording which is sent for the `usual` speaker."""
     for stage in (usual, *reversed(voice_stages(version.pipeline))):
-        if (welcome := head.welcome(version.pools[stage.name])) and "voice_sample" in welcome.honours:
+        if (welcome := head.fleet.welcome(version.pools[stage.name])) and "voice_sample" in welcome.honours:
             return stage
     return usual
 
@@ -149,7 +151,7 @@ async def uploaded_sample(
     """Asks the store only about a name that could be an upload's."""
     if name is None or name in DEFAULT_VOICE_NAMES:
         return None
-    if (welcome := head.welcome(version.pools[stage.name])) and (
+    if (welcome := head.fleet.welcome(version.pools[stage.name])) and (
         "voice_sample" not in welcome.honours or name.casefold() in map(str.casefold, welcome.voices)
     ):
         return None
@@ -171,7 +173,9 @@ async def with_uploaded_voice(head: Head, job: Job) -> Job:
     A recording that came with the request is refused if no stage can use it.
     """
     welcomes = [
-        head.welcome(job.version.pools[name]) for name, params in job.params.items() if params.voice_sample
+        head.fleet.welcome(job.version.pools[name])
+        for name, params in job.params.items()
+        if params.voice_sample
     ]
     if welcomes and all(each and "voice_sample" not in each.honours for each in welcomes):
         raise InvalidRequest(f'pipeline "{job.version.name}" {_CANNOT_CLONE}', param="voice_sample")

@@ -78,7 +78,7 @@ class Scaler:
         return before
 
     async def _own_needs(self) -> Needs:
-        return [self._head.needs()]
+        return [self._head.fleet.needs()]
 
     async def _keep_following(self) -> None:
         """A rollout goes on while the head drains, since requests may be waiting for a swap."""
@@ -121,7 +121,9 @@ class Scaler:
             for pool, count in reversed(order) if plan.phase == "reverting" else order:
                 if pool:
                     launcher.resize(pool, count, takes_a_seat=not has_spare)
-                    self._head.set_grows_on_demand(pool.id, self._sizes[pool.id.name].autoscaler is not None)
+                    self._head.fleet.set_grows_on_demand(
+                        pool.id, self._sizes[pool.id.name].autoscaler is not None
+                    )
         launcher.keep_only({pool.id for plan in plans for pool in (plan.old, plan.new) if pool})
 
     def _size_for(self, plan: PoolPlan) -> tuple[str, _Size]:

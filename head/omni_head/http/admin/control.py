@@ -48,7 +48,7 @@ async def is_sleeping(exchange: Exchange) -> web.StreamResponse:
 def _any(exchange: Exchange, question: str, is_so: Callable[[DesiredState], bool]) -> web.StreamResponse:
     head = exchange.head
     pools = pool_names(head, _named_stages(exchange), exchange.http.query.get("pipeline"))
-    stages = {head.pipelines.label(pool): is_so(head.desired(pool)) for pool in pools}
+    stages = {head.pipelines.label(pool): is_so(head.fleet.desired(pool)) for pool in pools}
     return JsonResponse({question: any(stages.values()), "stages": stages})
 
 

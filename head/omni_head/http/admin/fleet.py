@@ -23,7 +23,7 @@ async def health(exchange: Exchange) -> web.StreamResponse:
 async def ready(exchange: Exchange) -> web.StreamResponse:
     """Whether any pipeline is ready, or with `?model=`, whether that one is."""
     head = exchange.head
-    is_ready, missing = head.is_ready, head.missing_stages
+    is_ready, missing = head.is_ready, head.fleet.missing_stages
     if (model := exchange.http.query.get("model")) is not None:
         try:
             name = exchange.models.find(model).pipeline.name
@@ -36,7 +36,7 @@ async def ready(exchange: Exchange) -> web.StreamResponse:
 
 
 async def drain(exchange: Exchange, replica_id: str) -> web.StreamResponse:
-    await exchange.head.drain_replica(replica_id)
+    await exchange.head.fleet.drain_replica(replica_id)
     return JsonResponse({"id": replica_id, "status": "draining"}, 202)
 
 

@@ -51,7 +51,7 @@ async def fleet(exchange: Exchange) -> web.StreamResponse:
         | {"name": head.pipelines.label(name), "pool": name, "users": _users(head, name)}
         | {"launches": reports.get(0, reports[exchange.siblings.index])["launches"].get(name, [])}
         for name in dict.fromkeys([*head.pipelines.pool_names, *still_running])
-        if name in readings[0] and (status := head.stage(name))
+        if name in readings[0] and (status := head.fleet.stage(name))
     ]
     refusals: Counter[str] = Counter()
     for report in reports.values():

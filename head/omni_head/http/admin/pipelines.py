@@ -97,6 +97,6 @@ async def _command(
 async def _store(deployment: Deployment) -> list[str]:
     """Returns a warning if it could not."""
     with suppress(TimeoutError):
-        if await asyncio.wait_for(deployment.head.store_settings(), _STORE_TIMEOUT_S):
+        if await asyncio.wait_for(deployment.head.fleet.store_settings(), _STORE_TIMEOUT_S):
             return []
     return [_NOT_STORED]

@@ -125,7 +125,7 @@ class Launcher:
 
     def _cost_of_removing(self, supervisor: Supervisor) -> tuple[bool, bool, int, int]:
         """First goes one that is in another's way, then one that is not up, and then the least busy."""
-        replica = self._head.replica(supervisor.replica_id)
+        replica = self._head.fleet.replica(supervisor.replica_id)
         load = replica.load if replica and replica.status == "up" else -1
         return not self._seats.is_wanted(supervisor.seat), load >= 0, load, -supervisor.index
 
@@ -174,4 +174,4 @@ class Launcher:
     def _publish(self, pool: PoolId) -> None:
         wanted = self._wanted.get(pool, [])
         launches = tuple(each.launch for each in wanted if each.launch)
-        self._head.set_launches(pool, launches, is_launched=bool(wanted))
+        self._head.fleet.set_launches(pool, launches, is_launched=bool(wanted))

@@ -182,7 +182,7 @@ class Supervisor:
             with suppress(TimeoutError):
                 async with asyncio.timeout(GIVE_UP_AFTER_S / 6):
                     return await child.ending()
-            down_since = (replica := self._head.replica(self.replica_id)) and replica.down_since
+            down_since = (replica := self._head.fleet.replica(self.replica_id)) and replica.down_since
             if down_since and self._head.now() - down_since > GIVE_UP_AFTER_S:
                 return f"has been down for {GIVE_UP_AFTER_S} s"
 
