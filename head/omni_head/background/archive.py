@@ -20,6 +20,8 @@ from omni_pipeline.errors import Aborted, InvalidRequest, NotFound, Unavailable,
 
 JOBS = "jobs"
 MAX_JOBS, MAX_BYTES = 100_000, 1 << 30
+MAX_KEPT_JOBS = 2_000
+"""Of a kind that is never evicted. Its owner lists them to delete some, and a listing reads them all."""
 """For each tenant and kind."""
 _CANCEL_TRIES = 4
 
@@ -55,11 +57,11 @@ class Archive:
             )
         record = Record(FORMAT, encode(summary), encode_checkpoints({}))
         ttl_s = summary.deadline - summary.created_at + summary.keep_s
-        bounds = Bounds(MAX_JOBS, MAX_BYTES, evicts)
+        bounds = Bounds(MAX_JOBS if evicts else MAX_KEPT_JOBS, MAX_BYTES, evicts)
         entries = [FirstEntry(DESCRIPTION, description), FirstEntry(REQUEST, request)]
         if lease := await self._store.put(*place, record, bounds, ttl_s, LEASE_S, entries):
             return lease
-        kind, limits = kind_of_job(place), f"{MAX_JOBS:,} jobs and {MAX_BYTES >> 20:,} MiB"
+        kind, limits = kind_of_job(place), f"{bounds.records:,} jobs and {MAX_BYTES >> 20:,} MiB"
         raise Unavailable(
             f"the store has no room for another {kind} (a tenant may keep {limits}); delete some"
         )
