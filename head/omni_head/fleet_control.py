@@ -148,6 +148,10 @@ class FleetControl:
         """A coordinator has told it of each of its pipelines."""
         return all(self._coordinator.has_heard_of(StageKey(name, APPLIED)) for name in self._catalog.served)
 
+    @property
+    def has_met_replicas(self) -> bool:
+        return self._membership.has_met_replicas
+
     def store_settings_in_background(self) -> None:
         self._coordinator.publish_in_background()
 

@@ -60,9 +60,23 @@ class Membership:
         self.heartbeat_s = _LONGEST_HEARTBEAT_S
         """The shortest of any pool's."""
         self._listener = listener
+        self._listed_pools: set[str] = set()
+        self._has_met_replicas = False
         self._calls: dict[int, dict[str, wire.Outcome]] = {}
         self._actions: list[Action] = []
         self._to_flush: dict[ReplicaState, None] = {}
+
+    @property
+    def has_met_replicas(self) -> bool:
+        """False until a new head has dialled every pool's replicas. Till then, pools only look empty."""
+        self._has_met_replicas = self._has_met_replicas or (
+            self._listed_pools.issuperset(self.pools.by_name)
+            and not any(
+                each.link.phase is LinkPhase.DIALING and each.link.dials == 1
+                for each in self.replicas.values()
+            )
+        )
+        return self._has_met_replicas
 
     # From the catalog
 
@@ -101,6 +115,7 @@ class Membership:
     # From the coordinator
 
     def snapshot(self, name: str, records: Iterable[pb.Replica], now: float) -> None:
+        self._listed_pools.add(name)
         listed = {record.id: record for record in records}
         for record in listed.values():
             if record.id not in self.replicas:

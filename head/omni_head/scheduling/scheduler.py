@@ -149,7 +149,8 @@ class Scheduler:
 
     def _follow_rollouts(self, now: float) -> None:
         self.catalog.tick()
-        self.rollouts.tick(now)
+        if self.membership.has_met_replicas:
+            self.rollouts.tick(now)
         for served in self.catalog.rolling:
             for pool in served.incoming if served.phase == "trial" else ():
                 self.lifecycle.demand.note_wanted(
