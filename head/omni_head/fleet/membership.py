@@ -281,7 +281,9 @@ class Membership:
         link.pinged_at, link.may_rest = now, len(self.replicas) > self.large_fleet
         pool, has_queue = replica.pool, self._listener.has_queue(replica.pool)
         link.pinged_weight = weight = pool.waiting_weight
-        ping = wire.Ping(now, link.may_rest, has_queue, weight, pool.use.is_needed, pool.use.is_accepted)
+        # One with other tuning may be of a version that is about to be applied, and tried.
+        is_accepted = pool.use.is_accepted and pool.id.version.likeness(replica.version) == 2
+        ping = wire.Ping(now, link.may_rest, has_queue, weight, pool.use.is_needed, is_accepted)
         self.send(replica, ping)
 
     # Opening and closing links

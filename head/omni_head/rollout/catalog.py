@@ -167,6 +167,8 @@ def _use_of(pool: StagePool, users: list[tuple[LiveVersion, str]], is_in_a_cycle
 
 def _may_replace(pool: StagePool, served: ServedPipeline) -> bool:
     """An orchestrator stops an old replica for each new one that is accepted. The last must stay."""
+    if served.record is None:  # The head may yet hear that the fleet runs another version.
+        return False
     if pool not in served.incoming or served.old is None:
         return True
     return served.phase == "replacing" and all(
