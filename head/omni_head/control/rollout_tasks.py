@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Collection
 from contextlib import suppress
 
 from omni_head.head import Head
@@ -26,6 +27,7 @@ async def probe_new_versions(head: Head) -> None:
     def due() -> dict[tuple[int, str], Probe]:
         return {(each.rollout, each.new.name): each for each in head.pipelines.probes()}
 
+    await head.until(lambda: head.has_met_replicas)
     async with asyncio.TaskGroup() as tasks:
         while True:
             await head.until(lambda: not head.pipelines.is_settled or bool(running))
@@ -51,7 +53,8 @@ async def drain_replaced_replicas(head: Head) -> None:
 
 async def _probe(head: Head, probe: Probe) -> None:
     """The old version goes first, since it may have to make way. What it cannot serve shows nothing."""
-    shared = [kind for kind in _kinds_of_prompt(probe.old) if kind in _kinds_of_prompt(probe.new)]
+    of_old = _kinds_of_prompt(probe.old, without=probe.lost_stages)
+    shared = [kind for kind in of_old if kind in _kinds_of_prompt(probe.new)]
     errors = await asyncio.gather(*(_error_from(head, probe.old, kind) for kind in shared))
     await head.until(
         lambda: any(each.is_loaded and each.new is probe.new for each in head.pipelines.probes())
@@ -71,12 +74,13 @@ async def _probe(head: Head, probe: Probe) -> None:
         head.pipelines.probed(probe, failure)
 
 
-def _kinds_of_prompt(version: Version) -> list[str]:
+def _kinds_of_prompt(version: Version, without: Collection[str] = ()) -> list[str]:
     kinds = []
     for kind in ("text", "audio"):
         with suppress(InvalidRequest):
-            route.route_to_every_output(version.pipeline, kind)
-            kinds.append(kind)
+            steps = route.route_to_every_output(version.pipeline, kind)
+            if not any(step.stage.name in without for step in steps):
+                kinds.append(kind)
     return kinds
 
 

@@ -43,7 +43,7 @@ class Rollouts:
     @property
     def probes(self) -> list[Probe]:
         return [
-            Probe(each.trial.rollout, each.old.version, each.new.version, each.is_loaded)
+            Probe(each.trial.rollout, each.old.version, each.new.version, each.is_loaded, each.lost_stages)
             for each in self._catalog.rolling
             if each.old and each.new and each.trial and not each.trial.is_probed and each.phase in _ON_TRIAL
         ]
@@ -157,6 +157,8 @@ def _problem(served: ServedPipeline, record: Record, waiting_for: str, now: floa
     trial, options = served.trial, record.options
     if trial is None or record.phase in ("finishing", "reverting"):
         return None
+    if served.lost_stages:  # The old version could not serve, so the new one may keep trying to load.
+        return None if options.force else trial.problem
     for pool in served.incoming:
         if pool.supply.load_error and not pool.up:
             return pool.supply.load_error

@@ -66,6 +66,13 @@ class ServedPipeline:
         return list(dict.fromkeys(each.name for each in pools if each.desired.pause or each.desired.sleep))
 
     @property
+    def lost_stages(self) -> list[str]:
+        """The old version's stages that have no replica up, and that an orchestrator will not start again."""
+        if not (self.old and self.record and self.record.options.is_managed):
+            return []
+        return [name for name, pool in self.old.pools.items() if pool in self.outgoing and not pool.up]
+
+    @property
     def missing_stages(self) -> list[str]:
         return min((each.missing_stages for each in self.versions if each.is_open), key=len, default=[])
 

@@ -123,6 +123,8 @@ class Probe(msgspec.Struct, frozen=True):
     new: Version
     is_loaded: bool
     """Each changed stage has a new replica up."""
+    lost_stages: list[str]
+    """The old version has no replica of these, and will get none."""
 
 
 class PoolVersion(msgspec.Struct, frozen=True):
