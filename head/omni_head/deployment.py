@@ -13,7 +13,7 @@ from omni_coordinator.server import run_coordinator
 from omni_coordinator.service import ServedPipelines
 from omni_coordinator.stores.memory import MemoryStore
 from omni_head.control.rollout_tasks import drain_replaced_replicas, probe_new_versions
-from omni_head.control.start_up import apply_own_files, warn_of_unapplied_files
+from omni_head.control.start_up import apply_own_files, wait_to_join, warn_of_unapplied_files
 from omni_head.head import Head
 from omni_head.rollout.values import RolloutOptions
 from omni_head.scaling.launchers.backend import Backend
@@ -153,6 +153,8 @@ async def deploy(pipelines: Sequence[Pipeline], settings: Settings) -> AsyncIter
         )
         for work in (start_up, probe_new_versions(head), drain_replaced_replicas(head)):
             stack.callback(asyncio.create_task(work).cancel)
+        if settings.applies_at_start and backend is None:
+            await wait_to_join(head)
         yield Deployment(head, launcher, scaler, backend)
 
 

@@ -1,13 +1,19 @@
 """Settles a difference between a head's pipeline files and what was applied to its fleet earlier."""
 
+import asyncio
 import logging
 import time
+from contextlib import suppress
 
 from omni_head.head import Head
-from omni_head.rollout.values import ENDED, FIRST_ROLLOUT, RolloutOptions
+from omni_head.rollout.values import ENDED, FIRST_ROLLOUT, RolloutOptions, RolloutStatus
 from omni_pipeline import InvalidRequest
 
 log = logging.getLogger(__name__)
+
+_REFILL_S = 5
+"""How long other heads may take to tell a coordinator that has just been replaced what was applied."""
+_JOIN_S = 20
 
 
 async def warn_of_unapplied_files(head: Head) -> None:
@@ -27,29 +33,53 @@ async def warn_of_unapplied_files(head: Head) -> None:
 async def apply_own_files(head: Head, options: RolloutOptions) -> None:
     """Applies them, unless someone has applied something else since this head started.
 
-    A coordinator may hear of earlier rollouts late, so this goes on for as long as none is known.
+    A coordinator may hear of earlier rollouts late, so this goes on for as long as one of them is unknown.
     """
     started_us, pipelines = time.time_ns() // 1000, head.pipelines
     await head.until(lambda: head.fleet.knows_what_was_applied)
+    if options.is_managed:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(head.until(lambda: _has_every_record(head)), _REFILL_S)
+        await head.until(lambda: head.has_met_replicas)  # The rollout counts those that it must replace.
+    ids_when_applied = None
     while all(each <= started_us for each in _rollout_ids(head)):
         changes = pipelines.changes
         try:
-            pipelines.apply([each.pipeline for each in pipelines.started_with], options)
+            if _rollout_ids(head) != ids_when_applied:
+                pipelines.apply([each.pipeline for each in pipelines.started_with], options)
+                ids_when_applied = _rollout_ids(head)
         except InvalidRequest as error:
-            rolling = [
-                each for each in pipelines.statuses() if each.rollout and each.rollout.phase not in ENDED
-            ]
-            if not rolling:
+            if not (in_the_way := _other_rollouts(head)):
                 log.error("cannot apply this head's pipelines: %s", error)
                 return
-            own = {each.name for each in pipelines.started_with}
-            for status in rolling:
-                if status.name in own and status.rollout and status.rollout.phase != "finishing":
-                    pipelines.go_back(status.name, options)
+            for name, rollout in in_the_way.items():
+                if rollout.phase != "finishing":
+                    pipelines.go_back(name, options)
         else:
             if FIRST_ROLLOUT not in _rollout_ids(head):
                 return
         await head.pipelines_changed(changes)
+
+
+async def wait_to_join(head: Head) -> None:
+    """A head that took requests sooner would run them on its own files' version, which nobody has tried."""
+    with suppress(TimeoutError):
+        await asyncio.wait_for(head.until(lambda: _has_every_record(head) and head.has_met_replicas), _JOIN_S)
+
+
+def _has_every_record(head: Head) -> bool:
+    return len(_rollout_ids(head)) == len(head.pipelines.started_with)
+
+
+def _other_rollouts(head: Head) -> dict[str, RolloutStatus]:
+    """By pipeline: those under way that will not end at this head's files."""
+    own = {each.id for each in head.pipelines.started_with}
+    return {
+        status.name: rollout
+        for status in head.pipelines.statuses()
+        if (rollout := status.rollout) and rollout.phase not in ENDED
+        if rollout.new not in own or rollout.phase == "reverting"
+    }
 
 
 def _rollout_ids(head: Head) -> list[int]:
