@@ -8,6 +8,8 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
+from msgspec.structs import replace
+
 from omni_coordinator.access import Coordinators
 from omni_coordinator.server import run_coordinator
 from omni_coordinator.service import ServedPipelines
@@ -50,7 +52,7 @@ class Settings:
     coordinator_host: str = "127.0.0.1"
     coordinator_port: int = 0
     takes_added_pipelines: bool = False
-    applies_at_start: bool = False
+    applies_at_start: RolloutOptions | None = None
     store: str = field(default=MEMORY, repr=False)  # It may hold a password.
 
 
@@ -147,7 +149,7 @@ async def deploy(pipelines: Sequence[Pipeline], settings: Settings) -> AsyncIter
             stack.callback(scaler.stop)
         await stack.enter_async_context(head.running())
         start_up = (
-            apply_own_files(head, RolloutOptions(is_managed=backend is None))
+            apply_own_files(head, replace(settings.applies_at_start, is_managed=backend is None))
             if settings.applies_at_start
             else warn_of_unapplied_files(head)
         )

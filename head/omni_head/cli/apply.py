@@ -60,7 +60,7 @@ def rollout_options(inner: Callable[..., None]) -> Callable[..., None]:
     return outer
 
 
-def _share(context: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
+def parse_share(context: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
     if text is None:
         return None
     try:
@@ -81,7 +81,7 @@ def _share(context: click.Context, parameter: click.Parameter, text: str | None)
 @click.option("--dry-run", is_flag=True, help="Show what would change, and change nothing.")
 @click.option(
     "--canary",
-    callback=_share,
+    callback=parse_share,
     metavar="PERCENT",
     help="Give the new version this share of the traffic, until it is promoted.",
 )

@@ -7,6 +7,7 @@ import signal
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import click
 
@@ -14,12 +15,14 @@ from omni_coordinator.server import DEFAULT_PORT
 from omni_head.calls.settings import DEFAULT_TURN_MODEL, CallSettings
 from omni_head.calls.webrtc.ice_servers import check_ice_servers
 from omni_head.cli import options
+from omni_head.cli.apply import parse_share
 from omni_head.cli.extra_heads import ExtraHeads, HeadSettings
 from omni_head.deployment import Deployment, Settings, deploy
 from omni_head.head import Head
 from omni_head.http.auth import Auth
 from omni_head.http.server import serve_http
 from omni_head.http.siblings import Siblings
+from omni_head.rollout.values import RolloutOptions
 from omni_head.store.urls import MEMORY
 from omni_pipeline.config.spec import Pipeline
 from omni_pipeline.errors import PipelineError
@@ -77,6 +80,18 @@ log = logging.getLogger(__name__)
     is_flag=True,
     help="Roll these pipelines out, if the fleet was last given others. Without it, those stay.",
 )
+@command.option(
+    "--apply-trial", type=click.FloatRange(0, 1e7), metavar="SECONDS", help="With --apply: apply's --trial."
+)
+@command.option(
+    "--apply-timeout",
+    type=click.FloatRange(0, 1e7, min_open=True),
+    metavar="SECONDS",
+    help="With --apply: apply's --timeout.",
+)
+@command.option(
+    "--apply-canary", callback=parse_share, metavar="PERCENT", help="With --apply: apply's --canary."
+)
 @options.lb_policy_option
 @command.stage_overrides_option
 @command.option(
@@ -112,6 +127,9 @@ def serve(
     admin_keys: tuple[str, ...],
     tls: Tls,
     applies: bool,
+    apply_trial: float | None,
+    apply_timeout: float | None,
+    apply_canary: float | None,
     lb_policy: str | None,
     stage_overrides: str | None,
     drain_grace: float,
@@ -131,8 +149,16 @@ def serve(
     check_ice_servers(ice_servers)
     auth = Auth(api_keys, admin_keys, tls, tenants_file)
     calls = CallSettings(turn_model, ice_servers, webrtc_host or host)
-    settings = replace(settings, takes_added_pipelines=True, applies_at_start=applies)
+    rollout = _rollout_options(applies, trial_s=apply_trial, timeout_s=apply_timeout, canary=apply_canary)
+    settings = replace(settings, takes_added_pipelines=True, applies_at_start=rollout)
     options.run_loop(_serve(pipelines, settings, host, port, auth, calls, api_server_count, drain_grace))
+
+
+def _rollout_options(applies: bool, **flags: Any) -> RolloutOptions | None:
+    given = {name: value for name, value in flags.items() if value is not None}
+    if given and not applies:
+        raise PipelineError("--apply-trial, --apply-timeout and --apply-canary need --apply")
+    return RolloutOptions(**given) if applies else None
 
 
 async def _serve(
