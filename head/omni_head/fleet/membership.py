@@ -68,13 +68,10 @@ class Membership:
 
     @property
     def has_met_replicas(self) -> bool:
-        """False until a new head has dialled every pool's replicas. Till then, pools only look empty."""
+        """False while pools only look empty: the head has just started, or replicas change pools."""
         self._has_met_replicas = self._has_met_replicas or (
             self._listed_pools.issuperset(self.pools.by_name)
-            and not any(
-                each.link.phase is LinkPhase.DIALING and each.link.dials == 1
-                for each in self.replicas.values()
-            )
+            and not any(map(_is_joining_a_pool, self.replicas.values()))
         )
         return self._has_met_replicas
 
@@ -110,6 +107,7 @@ class Membership:
             else:
                 likeness = pool.id.version.likeness(version) if pool.use.is_in_use else 0
                 replica.is_misplaced = best is not None and best.id.version.likeness(version) > likeness
+            self._has_met_replicas &= not replica.is_misplaced
             pool.refresh(replica)
 
     # From the coordinator
@@ -366,6 +364,11 @@ class Membership:
                 replica.pool.refresh(replica)
             if now - link.pinged_at >= PING_EVERY_S:
                 self._ping(replica, now)
+
+
+def _is_joining_a_pool(replica: ReplicaState) -> bool:
+    is_about_to_move = replica.is_misplaced and not replica.usage.in_flight
+    return is_about_to_move or (replica.link.phase is LinkPhase.DIALING and replica.link.dials == 1)
 
 
 def _heartbeat_s(pool: StagePool) -> float:
