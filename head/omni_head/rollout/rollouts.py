@@ -155,8 +155,11 @@ def _is_enough(new: StagePool, served: ServedPipeline, record: Record, trial: Tr
 def _problem(served: ServedPipeline, record: Record, waiting_for: str, now: float) -> str | None:
     """Why the rollout should go back."""
     trial, options = served.trial, record.options
-    if trial is None or record.phase in ("finishing", "reverting"):
+    if trial is None or record.phase == "reverting":
         return None
+    if record.phase == "finishing":  # The proof of a regression may come late, and old pods are still there.
+        can_go_back = options.is_managed and served.new and not served.lost_stages
+        return trial.problem if can_go_back and not options.force else None
     if served.lost_stages:  # The old version could not serve, so the new one may keep trying to load.
         return None if options.force else trial.problem
     for pool in served.incoming:
