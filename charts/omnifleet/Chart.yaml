@@ -1,6 +1,6 @@
 apiVersion: v2
 name: omnifleet
-description: Serves a multi-stage model pipeline, with a Deployment for each stage.
+description: Serves multi-stage model pipelines, with a Deployment for each stage or shared pool.
 type: application
 version: 0.2.0
 appVersion: 0.2.0

@@ -6,6 +6,20 @@ pipeline:
     - name: synthetic
       engine: synthetic
 
+# More pipeline files, by name. Stages that name one `pool` share a Deployment. With any of these, `pipeline`
+# is served only if you have changed it.
+pipelines: {}
+
+# How the heads try a new version of a pipeline, before its pods may replace the old ones.
+rollout:
+  trialSeconds: 30 # How long it must serve beside the old one.
+  canaryPercent: 0 # It keeps this share of the traffic, until an upgrade sets 0 again.
+
+# Named keys, with their shares and limits. See docs/tenants.md.
+tenants:
+  existingSecret: "" # A Secret that holds the tenants file. An edit of it restarts nothing.
+  key: tenants.yaml
+
 # Files to put beside the pipeline, for `engine: stages.py:Class`: --set-file 'files.stages\.py=stages.py'
 files: {}
 
@@ -23,7 +37,7 @@ secrets:
   # (see docs/security.md). Both names begin with cluster-secret.
   clusterSecretKey: cluster-secret
   secondClusterSecretKey: ""
-  # false opens /v1 to whoever can reach a head.
+  # false opens /v1 to whoever can reach a head, or with `tenants`, leaves only their keys.
   requireApiKey: true
   # A Secret with tls.crt, tls.key and ca.crt, to use for gRPC. The cluster secret encrypts it otherwise.
   grpcTlsSecret: ""
@@ -95,11 +109,12 @@ stageDefaults:
   modelCache: {}
   shmSize: 1Gi # /dev/shm. What is used of it counts as the pod's memory.
   loadTimeoutSeconds: 900 # To download and load the model. Then the container is restarted.
-  # A new pod is up before an old one drains, so an update needs room for one more.
+  # A new pod is up before an old one drains, so an update needs room for one more. With no spare GPU, swap the two
+  # numbers. More than one pod at a time could stop the old version's last replica while it still has requests.
   rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   minReadySeconds: 5
 
-# By stage name. A key here replaces that key of stageDefaults, whole.
+# By STAGE, PIPELINE/STAGE or a shared pool's name. A key here replaces that key of stageDefaults, whole.
 stages: {}
 
 # Which autoscaler applies a stage's `autoscale`.

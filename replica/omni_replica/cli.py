@@ -53,7 +53,9 @@ log = logging.getLogger(__name__)
     default=0,
     help="Where later stages pull payloads; 0 takes a free one.",
 )
-@command.option("--health-port", type=command.PORT, help="Serve /health, /started, /ready and /metrics here.")
+@command.option(
+    "--health-port", type=command.PORT, help="Serve /health, /started, /ready, /accepted and /metrics here."
+)
 @command.option(
     "--advertise", metavar="HOST[:PORT]", help="Where heads reach this replica, if not at --host."
 )

@@ -93,7 +93,16 @@ NOT_RUN = {
     block("store", "docker compose"): "needs a container engine",
     block("calls", "on_reconnecting"): "tests/calls/test_resumption.py",
     block("deploy", "helm install"): "make test-cluster",
-    block("deploy", "nodeSelector"): "make test-cluster",
+    **{
+        block("deploy", words): "make test-cluster"
+        for words in (
+            "nodeSelector",
+            "pool: llm",
+            "tenants.existingSecret",
+            "helm rollback",
+            "resource-policy",
+        )
+    },
     block("deploy", "externalRules"): "needs prometheus-adapter",
     block("deploy", "docker build"): "needs a container engine",
     block("deploy", "docker compose up"): "needs a container engine",

@@ -38,11 +38,12 @@ class Hosts:
 
 
 class Container:
-    def __init__(self, cluster, hosts, address, user, group):
+    def __init__(self, cluster, hosts, address, user, group, packages=()):
+        """`packages` are folders that come first on Python's path, for an image of another release."""
         assert os.geteuid() == 0, "a mount namespace needs root"
         self._cluster, self.address, self._user, self._group = cluster, address, user, group
         self.root = cluster.folder / f"root{next(_NUMBERS)}"
-        self._kept = {}
+        self._kept, self._packages = {}, packages
         self.write("/etc/nsswitch.conf", "hosts: files\n")
         self.write("/etc/resolv.conf", f"nameserver {address}\n")  # So that no question leaves this machine.
         (self.root / "etc/hosts").hardlink_to(hosts.path)
@@ -66,6 +67,8 @@ class Container:
 
     def start(self, command, environment):
         image = {"PATH": f"{BIN}:/usr/local/bin:/usr/bin"}
+        if self._packages:
+            image["PYTHONPATH"] = os.pathsep.join(self._packages)
         if command[0] == "valkey-server":  # Debian has Redis, which takes the same arguments.
             command = ["redis-server", *command[1:]]
         if platform.machine() == "aarch64":
@@ -80,7 +83,8 @@ class Container:
     def _write_script(self):
         """It mounts what the root folder lacks, and then becomes its arguments."""
         script = self.root.with_name(f"{self.root.name}.sh")
-        wanted = {Path(path) for path in (*_SYSTEM, ROOT, sys.prefix, sys.base_prefix, *sys.path) if path}
+        python = (sys.prefix, sys.base_prefix, *sys.path, *self._packages)
+        wanted = {Path(path) for path in (*_SYSTEM, ROOT, *python) if path}
         folders = {path for path in wanted if path.is_dir() and not wanted & set(path.parents)}
         mounts = [("--bind -o ro", folder, folder) for folder in sorted(folders)]
         mounts += [("--bind", folder, path) for path, folder in self._kept.items()]

@@ -9,6 +9,7 @@ from tests.cluster import PATIENCE_S
 from tests.kube.container import Hosts, new_address
 from tests.kube.pod import Pod, unless_gone
 from tests.kube.proxy import forward
+from tests.kube.release import role
 
 _LOOK_EVERY_S = 0.2
 
@@ -18,6 +19,8 @@ class Node:
         self._release, self._cluster = release, cluster
         self.hosts = Hosts(cluster.folder)
         self.history = {}  # Every pod that it has run, by uid.
+        self.images = {}  # The folders of an image's packages, if it is not this checkout.
+        self.restarts_pods = False  # Otherwise a process that exits fails the test.
         self._tasks = []
 
     @asynccontextmanager
@@ -46,15 +49,17 @@ class Node:
             await asyncio.sleep(_LOOK_EVERY_S)
         return value
 
-    async def settled(self):
-        """Every rollout is complete, and the old pods have gone."""
+    async def settled(self, *roles):
+        """Every rollout is complete, or those of these roles, and the old pods have gone."""
 
         def is_complete():
             sets = self._release.all("deployments") + self._release.all("statefulsets")
+            sets = [each for each in sets if not roles or role(each) in roles]
+            pods = [pod for pod in self.pods() if not roles or pod.role in roles]
             return (
                 all(map(_has_rolled_out, sets))
-                and not any(pod.deleted_at for pod in self.pods())
-                and (len(self.pods()) == sum(each["spec"]["replicas"] for each in sets))
+                and not any(pod.deleted_at for pod in pods)
+                and len(pods) == sum(each["spec"]["replicas"] for each in sets)
             )
 
         await self.until(is_complete)
@@ -107,7 +112,7 @@ class Node:
             name = f"{spec['hostname']}.{spec['subdomain']}.{self._release.namespace}.svc"
             address = self.hosts.addresses.get(name, address)
             self.hosts.add(name, address)
-        pod = Pod(self._release, self._cluster, self.hosts, manifest, address)
+        pod = Pod(self._release, self._cluster, self, manifest, address)
         self.history[manifest["metadata"]["uid"]] = pod
         self._tasks.append(asyncio.create_task(pod.live()))
 

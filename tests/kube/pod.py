@@ -10,9 +10,10 @@ import aiohttp
 
 from tests.cluster import until
 from tests.kube.container import Container
-from tests.kube.release import port_number, role
+from tests.kube.release import port_number, projected_files, role
 
 PROBE_EVERY_S = 0.25  # Sooner than the pod asks, and one failure counts.
+BACK_OFF_S = 2  # Added to the wait before each further restart.
 
 
 @contextmanager
@@ -26,20 +27,25 @@ def unless_gone():
 
 
 class Pod:
-    def __init__(self, release, cluster, hosts, manifest, address):
-        self._release, self.manifest, self.address = release, manifest, address
+    def __init__(self, release, cluster, node, manifest, address):
+        self._release, self._node, self.manifest, self.address = release, node, manifest, address
         self.name, self.role = manifest["metadata"]["name"], role(manifest)
         (self._spec,) = manifest["spec"]["containers"]
-        security = manifest["spec"]["securityContext"]
-        self.container = Container(cluster, hosts, address, security["runAsUser"], security["runAsGroup"])
+        user, group = (manifest["spec"]["securityContext"][key] for key in ("runAsUser", "runAsGroup"))
+        packages = node.images.get(self._spec["image"], ())
+        self.container = Container(cluster, node.hosts, address, user, group, packages)
+        self.is_ready, self.deleted_at, self.restarts = False, None, 0
+        self._start()
+
+    def _start(self):
+        """A container that restarts sees its volumes as they are by then."""
         for mount in self._spec["volumeMounts"]:
-            self._mount(mount, security["fsGroup"])
+            self._mount(mount, self.manifest["spec"]["securityContext"]["fsGroup"])
         self.environment = {}
         for entry in self._spec["env"]:
             self.environment[entry["name"]] = self._value(entry)
         command = list(map(self._expand, self._spec["command"] + self._spec["args"]))
         self.process = self.container.start(command, self.environment)
-        self.is_ready, self.deleted_at = False, None
 
     async def passes(self, kind):
         probe = self._spec[f"{kind}Probe"]
@@ -57,19 +63,34 @@ class Pod:
         return False
 
     async def live(self):
-        """Until it is deleted. Fails if a kubelet would have to restart it, or to kill it."""
-        probe, has_started = self._spec["startupProbe"], False
-        deadline = time.monotonic() + probe["periodSeconds"] * probe["failureThreshold"]
-        while not self.deleted_at:
-            assert self.process.poll() is None, f"{self.name} has exited: {self.process.log}"
-            if has_started := has_started or await self.passes("startup"):
-                assert await self.passes("liveness"), f"{self.name} has failed its liveness probe"
-                self._report(await self.passes("readiness"))
-            assert has_started or time.monotonic() < deadline, f"{self.name} has failed its start-up probe"
-            await asyncio.sleep(PROBE_EVERY_S * (4 if self.is_ready else 1))
+        """Until it is deleted. Fails if a kubelet would have to kill it, or to restart it unexpectedly."""
+        while problem := await self._probe_until_deleted():
+            assert self._node.restarts_pods, f"{self.name} has {problem}: {self.process.log}"
+            self._report(False)
+            await until(lambda: self.process.poll() is not None)
+            await asyncio.sleep(BACK_OFF_S * self.restarts)
+            if self.deleted_at:
+                break
+            self.restarts += 1
+            self._start()
         await self._stop()
         with unless_gone():
             self._release.call(f"pods/{self.name}", {"gracePeriodSeconds": 0}, "DELETE")
+
+    async def _probe_until_deleted(self):
+        """Returns sooner with what has gone wrong."""
+        probe, has_started = self._spec["startupProbe"], False
+        deadline = time.monotonic() + probe["periodSeconds"] * probe["failureThreshold"]
+        while not self.deleted_at:
+            if self.process.poll() is not None:
+                return "exited"
+            if has_started := has_started or await self.passes("startup"):
+                if not await self.passes("liveness"):
+                    return "failed its liveness probe"
+                self._report(await self.passes("readiness"))
+            assert has_started or time.monotonic() < deadline, f"{self.name} has failed its start-up probe"
+            await asyncio.sleep(PROBE_EVERY_S * (4 if self.is_ready else 1))
+        return None
 
     async def _stop(self):
         before = self._spec["lifecycle"]["preStop"]["sleep"]["seconds"] if "lifecycle" in self._spec else 0
@@ -93,6 +114,8 @@ class Pod:
             files = self._release.secret(source["secretName"])
         elif source := volume.get("configMap"):
             files = self._release.call(f"configmaps/{source['name']}")["data"]
+        elif source := volume.get("projected"):
+            files = projected_files(self._release, self.manifest, source)
         elif source := volume.get("persistentVolumeClaim"):
             self.container.attach(mount["mountPath"], source["claimName"])
             return

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import json
 import os
+import re
 import subprocess
 
 from tests.cluster import PATIENCE_S, ROOT, until
@@ -33,7 +34,7 @@ def selects(labels, thing):
 
 
 def role(thing):
-    """head, coordinator, etcd, or the name of a stage."""
+    """head, coordinator, etcd, or the id of a stage or a pool."""
     labels = thing["metadata"]["labels"]
     return labels.get("omnifleet/stage") or labels["app.kubernetes.io/component"]
 
@@ -43,17 +44,29 @@ def port_number(pod, name):
     return {port["name"]: port["containerPort"] for port in container["ports"]}[name]
 
 
+def projected_files(release, pod, volume):
+    """By name. `pod` may be a pod's template."""
+    files = {}
+    for source in volume["sources"]:
+        if "configMap" in source:
+            files |= release.call(f"configmaps/{source['configMap']['name']}")["data"]
+        for item in source.get("downwardAPI", {}).get("items", ()):
+            key = re.fullmatch(r"metadata\.annotations\['(.+)'\]", item["fieldRef"]["fieldPath"])[1]
+            files[item["path"]] = pod["metadata"]["annotations"][key]
+    return files
+
+
 class Release:
     def __init__(self, control_plane, namespace, name):
         self.control_plane, self.namespace, self.name = control_plane, namespace, name
         labels = {"pod-security.kubernetes.io/enforce": "restricted"}
         control_plane.call("/api/v1/namespaces", {"metadata": {"name": namespace, "labels": labels}})
 
-    async def apply(self, *flags, example=None, **values):
+    async def apply(self, *flags, example=None, chart=CHART, **values):
         """Installs or upgrades. Raises Refused with what Helm said."""
         files = ("--values", CHART / "examples" / example) if example else ()
-        arguments = ("upgrade", "--install", self.name, CHART, *files, "--values", "-", *flags)
-        return await self.helm(*arguments, given=json.dumps(values))
+        arguments = ("upgrade", "--install", self.name, chart, *files, "--values", "-", *flags)
+        return await self.helm(*arguments, given=json.dumps(values, ensure_ascii=False))
 
     async def helm(self, *arguments, given=""):
         folder = self.control_plane.folder
@@ -70,7 +83,7 @@ class Release:
             env=environment,
             capture_output=True,
             text=True,
-            timeout=PATIENCE_S,
+            timeout=2 * PATIENCE_S,
         )
         if done.returncode:
             raise Refused(done.stderr)

@@ -2,26 +2,49 @@
 
 import itertools
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import yaml
 
+from omni_pipeline.config.sharing import share_pools
+from omni_pipeline.config.versions import Version
 from omni_runtime.pipelines import load_pipeline
 from tests.cluster import synthetic, until
 from tests.docs.manual import block
-from tests.kube.release import CHART, GROUPS, Refused, pipeline, port_number, role, selects
+from tests.kube.release import CHART, GROUPS, Refused, pipeline, port_number, projected_files, role, selects
 
 PODS_OF_EXAMPLES = {
     None: {"head": 2, "coordinator": 1, "synthetic": 1},
     "synthetic.yaml": {"head": 2, "coordinator": 1, "first": 1, "middle": 2, "last": 1},
+    "shared-pool.yaml": {"head": 2, "coordinator": 1, "pool.llm": 2, "voice.speak": 1},
     "voice-gpu.yaml": {"head": 2, "coordinator": 2, "etcd": 3, "listen": 1, "think": 1, "speak": 2},
 }
 
 
-def mounted_pipeline(release, folder):
-    path = folder / "pipeline.yaml"
-    path.write_text(release.call("configmaps/omni-pipeline")["data"]["pipeline.yaml"])
-    return load_pipeline(str(path))
+def mounted_pipelines(release, folder, name="head"):
+    """As that Deployment's pods would read them."""
+    template, folder = templates(release)[name], folder / name
+    (volume,) = (each["projected"] for each in template["spec"]["volumes"] if each["name"] == "pipeline")
+    folder.mkdir()
+    for file, content in projected_files(release, template, volume).items():
+        (folder / file).write_text(content)
+    paths = (word for word in template["spec"]["containers"][0]["args"] if word.startswith("/"))
+    return share_pools([load_pipeline(str(folder / Path(path).name)) for path in paths])
+
+
+def pools_of(pipelines):
+    return {pool for each in pipelines for pool in Version(each).pools.values()}
+
+
+def pools_of_replicas(release, folder):
+    pools = []
+    for name, template in templates(release).items():
+        for word in template["spec"]["containers"][0]["args"]:
+            if word.startswith("--stage="):
+                (read,) = mounted_pipelines(release, folder, name)
+                pools.append(Version(read).pools[word.removeprefix("--stage=")])
+    return set(pools)
 
 
 def templates(release):
@@ -46,8 +69,7 @@ async def test_an_example_installs_upgrades_and_uninstalls(release, example, tmp
     wanted = PODS_OF_EXAMPLES[example]
     assert Counter(map(role, await release.pods(sum(wanted.values())))) == wanted
     assert set(release.by_role("poddisruptionbudgets")) == set(wanted)
-    stages = {stage.name for stage in mounted_pipeline(release, tmp_path).stages}
-    assert stages == set(wanted) - {"head", "coordinator", "etcd"}
+    assert pools_of(mounted_pipelines(release, tmp_path)) == pools_of_replicas(release, tmp_path)
     keys = release.secret("omni-keys")
     assert len(set(keys.values())) == 3 and min(map(len, keys.values())) >= 32
 
@@ -120,15 +142,17 @@ async def test_a_change_restarts_only_the_pods_that_read_it(release):
         before = templates(release)
         section.update(changes)
         await release.apply(**values)
-        return {name for name, template in templates(release).items() if template != before[name]}
+        return {name for name, template in templates(release).items() if template != before.get(name)}
 
     assert await restarted_by(a, num_replicas=3) == set()
     assert await restarted_by(values, coordinator={"replicas": 2}, autoscaling={"kind": "hpa"}) == set()
     assert await restarted_by(b, autoscale={"max": 2}) == {"head"}
     assert await restarted_by(b, engine_args={"token_ms": 1}) == {"head", "b"}
     assert await restarted_by(b, transports={"a": "pull"}) == {"head", "a", "b"}
-    assert await restarted_by(values, stages={"a": {"image": "mine:2"}}) == {"a"}
-    assert await restarted_by(values, files={"stages.py": ""}) == {"head", "a", "b"}
+    assert await restarted_by(values, stages={"a": {"image": "mine:2"}}) == {"head", "a"}
+    assert await restarted_by(values, rollout={"canaryPercent": 5}) == {"head"}
+    assert await restarted_by(values, pipelines={"more": {"stages": [a]}}) == {"head", "more.a"}
+    assert await restarted_by(values, files={"stages.py": ""}) == {"head", "a", "b", "more.a"}
     assert templates(release)["a"]["spec"]["containers"][0]["image"] == "mine:2"
 
 
@@ -163,7 +187,7 @@ async def test_the_chart_reads_the_pipeline_as_omnifleet_does(release, top, tmp_
         synthetic("tuned", autoscale={"min": 2, "max": 3, "up_delay_s": 0, "down_delay_s": 0}),
     )
     await release.apply(pipeline=pipeline(*stages, **top), autoscaling={"kind": "hpa"})
-    read, scalers = mounted_pipeline(release, tmp_path), release.by_role("horizontalpodautoscalers")
+    (read,), scalers = mounted_pipelines(release, tmp_path), release.by_role("horizontalpodautoscalers")
     assert read.stages[0].shm_threshold_bytes == 100_000_000
     assert set(scalers) == {"scaled", "tuned"}
     for stage in read.stages:
@@ -177,7 +201,63 @@ async def test_the_chart_reads_the_pipeline_as_omnifleet_does(release, top, tmp_
             assert (spec["minReplicas"], spec["maxReplicas"]) == (scale.min, scale.max)
             assert delays == [scale.up_delay_s, scale.down_delay_s]
         else:
-            assert counts(release)[stage.name] == stage.num_replicas
+            assert counts(release)[stage.name] == {"plain": 1, "hasty": 0}[stage.name]
+
+
+@pytest.mark.parametrize("data", ["é 😀 $(HOME)\r\n\t", "x" * 300_000], ids=["small files", "large files"])
+async def test_heads_and_replicas_read_the_same_versions(release, tmp_path, data):
+    shared = {"name": "think", "engine": "mine.py:Think", "pool": "llm", "version": 3}
+    speaks = {"name": "speak", "engine": "piper", "model": "en_US-ljspeech-medium", "num_cpus": 2}
+    await release.apply(
+        pipeline=pipeline(synthetic("a", num_gpus=1), speaks | {"transports": {"a": "pull"}}),
+        pipelines={
+            "chat": {"stages": [shared]},
+            "org/voice": {"drain_grace_s": 7, "stages": [shared | {"num_gpus": 2}, speaks]},
+        },
+        files={"mine.py": "class Think: ...", "data.txt": data},
+        stages={
+            "speak": {"image": "both:1"},
+            "org/voice/speak": {"image": "own:1"},
+            "llm": {"image": "llm:1"},
+        },
+    )
+    read = mounted_pipelines(release, tmp_path)
+    assert pools_of(read) == pools_of_replicas(release, tmp_path) and len(pools_of(read)) == 4
+    assert (tmp_path / "pool.llm/data.txt").read_bytes() == data.encode()
+    versions = [stage.version.split()[:-1] for each in read for stage in each.stages]
+    assert versions == [["omnifleet:0.2.0"], ["both:1"], ["3", "llm:1"], ["3", "llm:1"], ["own:1"]]
+    pod = templates(release)["pool.llm"]["spec"]
+    assert pod["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": "2"}
+    assert pod["terminationGracePeriodSeconds"] == 27
+
+    before = {each["metadata"]["name"] for each in release.all("configmaps")}
+    await release.apply()
+    assert {each["metadata"]["name"] for each in release.all("configmaps")} == before
+    assert len(before) == (len(data) > 1000)
+
+
+async def test_each_scaler_selects_only_its_own_pools_series(release):
+    def scaled(name, most=2, **keys):
+        return synthetic(name, autoscale={"max": most}, **keys)
+
+    pipelines = {
+        "chat": {"stages": [scaled("think", pool="llm"), scaled("speak"), scaled("llm")]},
+        "voice": {"stages": [scaled("think", 5, pool="llm"), scaled("speak"), scaled("check")]},
+    }
+    await release.apply(pipelines=pipelines, autoscaling={"kind": "hpa"})
+    specs = {name: each["spec"] for name, each in release.by_role("horizontalpodautoscalers").items()}
+    selected = {name: spec["metrics"][0]["external"]["metric"]["selector"] for name, spec in specs.items()}
+    assert selected == {
+        name: {"matchLabels": {"service": "omni-head", **labels}}
+        for name, labels in {
+            "pool.llm": {"pool": "llm"},
+            "chat.llm": {"pipeline": "chat", "stage": "llm"},
+            "chat.speak": {"pipeline": "chat", "stage": "speak"},
+            "voice.speak": {"pipeline": "voice", "stage": "speak"},
+            "voice.check": {"stage": "check"},
+        }.items()
+    }
+    assert specs["pool.llm"]["maxReplicas"] == 5
 
 
 async def test_any_name_that_a_pipeline_allows_gets_a_deployment_of_its_own(release):
@@ -213,7 +293,7 @@ async def test_settings_for_a_pod_reach_it_and_keep_its_own(release):
         assert container["args"][0].endswith("pipeline.yaml") and container["args"][-1] == "--log-level=debug"
         assert {"/tmp", "/more"} < {mount["mountPath"] for mount in container["volumeMounts"]}
         assert selects({"team": "speech", "app.kubernetes.io/name": "omnifleet"}, {"metadata": metadata})
-        assert set(metadata["annotations"]) == {"note", "checksum/pipeline"}
+        assert set(metadata["annotations"]) == {"note", "omnifleet/file-0"}
         assert spec["imagePullSecrets"] == [{"name": "pull"}] and "topologySpreadConstraints" not in spec
         assert release.by_role("poddisruptionbudgets")[name]["spec"]["minAvailable"] == 1
 
@@ -262,3 +342,14 @@ async def test_the_values_in_the_guide_install(release):
     await release.apply(**yaml.safe_load(block("deploy", "nodeSelector").text))
     pod = release.by_role("deployments")["think"]["spec"]["template"]["spec"]
     assert pod["nodeSelector"] == {"pool": "gpu-large"}
+
+    await release.apply(**yaml.safe_load(block("deploy", "pool: llm").text))
+    assert counts(release) == {"head": 2, "coordinator": 1, "pool.llm": 2, "voice.speak": 1}
+
+
+async def test_a_removed_stage_keeps_its_deployment_if_that_is_annotated_as_in_the_guide(release):
+    await release.apply(example="synthetic.yaml")
+    keep = {"metadata": {"annotations": {"helm.sh/resource-policy": "keep"}}}
+    release.call("deployments/omni-stage-middle", keep, "PATCH")
+    await release.apply(pipeline=pipeline(synthetic("first")))
+    assert set(counts(release)) == {"head", "coordinator", "first", "middle"}

@@ -14,6 +14,11 @@ def stage(name="only", **keys):
     return {"pipeline": pipeline(synthetic(name, **keys))}
 
 
+def sharing(**keys):
+    other = synthetic(**{"pool": "llm", "num_gpus": 1} | keys)
+    return stage(pool="llm", num_gpus=1) | {"pipelines": {"other": {"stages": [other]}}}
+
+
 CASES = [
     ({"coordinator": {"replicas": 2}}, "coordinator.replicas is 2, and without etcd"),
     ({"etcd": {"bundled": True, "endpoints": ["http://etcd:2379"]}}, "are both set"),
@@ -35,11 +40,18 @@ CASES = [
     ({"secrets": {"secondClusterSecretKey": "cluster-secret"}}, "are both cluster-secret"),
     ({"secrets": {"secondClusterSecretKey": "admin-key"}}, "/secrets/secondClusterSecretKey"),
     ({"files": {"pipeline.yaml": ""}}, "put the pipeline there"),
-    ({"stages": {"think": {}}}, "stages.think: the pipeline has no such stage; it has synthetic"),
+    ({"stages": {"think": {}}}, "stages.think: there is no such stage or pool; there are synthetic"),
     ({"stages": {"synthetic": {"replicas": 2}}}, "'replicas' not allowed"),
     ({"autoscaling": {"kind": "keda"}}, "set autoscaling.keda.prometheusUrl"),
+    ({"pipeline": None}, "there is no pipeline"),
     ({"pipeline": pipeline()}, "/pipeline/stages"),
     ({"pipeline": pipeline(synthetic(), synthetic())}, 'stage "only": another stage has this name'),
+    ({"pipelines": {"chat": pipeline(synthetic())}}, 'pipelines.chat has the name "test"'),
+    (stage() | {"pipelines": {"test": pipeline(synthetic())}}, 'pipeline and pipelines both have "test"'),
+    (stage("a-b") | {"pipelines": {"a": {"stages": [synthetic("b")]}}}, "would have the name or labels"),
+    (sharing(model="other"), 'stage "only" of "test" and stage "only" of "other" disagree on model'),
+    (sharing(num_gpus=2), "disagree on num_gpus"),
+    ({"rollout": {"canaryPercent": 100}}, "/rollout/canaryPercent"),
     (stage("two words"), "/pipeline/stages/0/name"),
     (stage(num_replicas=-1), "/pipeline/stages/0/num_replicas"),
     (stage(devices=0), "replace devices with num_gpus"),

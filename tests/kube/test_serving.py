@@ -49,6 +49,7 @@ async def test_an_update_of_every_pod_and_then_a_scale_down_lose_no_request(rele
         "pipeline": pipeline(first, last),
         "head": {"preStopSeconds": 2, "minReadySeconds": 0},
         "stageDefaults": {"minReadySeconds": 1},
+        "rollout": {"trialSeconds": 1},
     }
     await release.apply(**values)
     await node.settled()

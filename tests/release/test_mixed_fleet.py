@@ -1,31 +1,24 @@
 """During an upgrade, processes of this version and of the last release serve together."""
 
 import base64
-import io
 import os
 import signal
-import subprocess
-import tarfile
 
 import pytest
 
 from omni_wire.messages import PROTOCOL
-from tests.cluster import ROOT, counting, custom, free_port, synthetic, until
+from tests.cluster import counting, custom, free_port, synthetic, until
 from tests.fleet.secret_phases import OLD, as_on_another_host, in_phase
 from tests.fleet.versioned import Load, Project, command, rollout_of, stop_gently
+from tests.release.last import unpack_last_release
 
 pytestmark = pytest.mark.install
-LAST_RELEASE = "b8fd2f6"
 
 
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
     """The environment in which a command runs the release's code."""
-    folder = tmp_path_factory.mktemp("release")
-    archive = subprocess.run(["git", "-C", ROOT, "archive", LAST_RELEASE], capture_output=True, check=True)
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder, filter="data")
-    return {"PYTHONPATH": os.pathsep.join(str(package.parent) for package in folder.glob("*/omni_*"))}
+    return {"PYTHONPATH": os.pathsep.join(unpack_last_release(tmp_path_factory.mktemp("release")))}
 
 
 @pytest.mark.parametrize("head_is_old", [True, False])

@@ -12,12 +12,7 @@ Takes (list $ part). A name that has to be changed or cut ends in a hash, so tha
 {{- end -}}
 {{- end }}
 
-{{/* Takes (list $ stage). */}}
-{{- define "omnifleet.stageName" -}}
-{{ include "omnifleet.name" (list (first .) (printf "stage-%s" (last .).name)) }}
-{{- end }}
-
-{{/* Takes (list $), (list $ component) or (list $ "replica" stage). */}}
+{{/* Takes (list $), (list $ component) or (list $ "replica" pool). */}}
 {{- define "omnifleet.selector" -}}
 app.kubernetes.io/name: omnifleet
 app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
@@ -25,8 +20,8 @@ app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
 app.kubernetes.io/component: {{ index . 1 }}
 {{- end }}
 {{- if gt (len .) 2 }}
-{{- $name := (last .).name }}
-omnifleet/stage: {{ regexMatch "^[A-Za-z]([\\w.-]*[A-Za-z0-9])?$" $name | ternary $name (sha256sum $name | trunc 12) | quote }}
+{{- $id := (last .).id }}
+omnifleet/stage: {{ regexMatch "^[A-Za-z]([\\w.-]{0,61}[A-Za-z0-9])?$" $id | ternary $id (sha256sum $id | trunc 12) | quote }}
 {{- end }}
 {{- end }}
 

@@ -7,7 +7,7 @@ The template of every pod. Takes a dict of:
     container  this template adds to its args, env and volumeMounts
     volumes
     grace      seconds from the request to stop until SIGKILL
-    checksum   of whatever it reads only when it starts, if anything
+    annotations
 */}}
 {{- define "omnifleet.pod" -}}
 {{- $values := .root.Values -}}
@@ -15,8 +15,7 @@ The template of every pod. Takes a dict of:
 {{- $own := fromYaml .own -}}
 {{- with $own.Error }}{{ fail . }}{{ end -}}
 {{- $selector := include "omnifleet.selector" .who | fromYaml -}}
-{{- $annotations := deepCopy ($settings.podAnnotations | default dict) -}}
-{{- with $own.checksum }}{{ $_ := set $annotations "checksum/pipeline" . }}{{ end -}}
+{{- $annotations := merge dict ($own.annotations | default dict) ($settings.podAnnotations | default dict) -}}
 metadata:
   labels: {{- merge dict $selector ($settings.podLabels | default dict) | toYaml | nindent 4 }}
   {{- with $annotations }}

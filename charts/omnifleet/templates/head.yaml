@@ -4,10 +4,29 @@
 {{- /* Probes never use /ready. An empty stage or a lost coordinator is not the head's fault, and the head must keep taking the requests that scale a stage up from zero. */ -}}
 {{- $probe := printf "httpGet: {path: /health, port: http, scheme: %s}" (empty $head.tls.secret | ternary "HTTP" "HTTPS") -}}
 {{- if $head.tls.mutual }}{{ $probe = "tcpSocket: {port: http}" }}{{ end -}}
+{{- $fleet := include "omnifleet.fleet" . | fromJson -}}
+{{- $files := include "omnifleet.files" (list . $fleet.pipelines) | fromJson -}}
+{{- $longestLoad := 0 -}}
+{{- range $fleet.pools }}{{ $longestLoad = max $longestLoad .settings.loadTimeoutSeconds }}{{ end -}}
+{{- /* `helm upgrade --reuse-values` from an older chart has neither of these. */ -}}
+{{- $rollout := .Values.rollout | default dict -}}
+{{- $tenants := .Values.tenants | default dict -}}
 container:
   command: [omni-head, serve]
   args:
-    - /etc/omnifleet/pipeline/pipeline.yaml
+    {{- range $index, $_ := $fleet.pipelines }}
+    - /etc/omnifleet/pipeline/{{ include "omnifleet.pipelineFile" $index }}
+    {{- end }}
+    - --apply
+    - --apply-trial={{ dig "trialSeconds" 30 $rollout | int }}
+    # As a Deployment's deadline does, this includes ten minutes to get a node and pull the image.
+    - --apply-timeout={{ add $longestLoad 600 }}
+    {{- with $rollout.canaryPercent }}
+    - --apply-canary={{ . }}%
+    {{- end }}
+    {{- if $tenants.existingSecret }}
+    - --tenants=/etc/omnifleet/tenants/tenants.yaml
+    {{- end }}
     - {{ printf "--host=%s" $head.host | quote }}
     - --port=8000
     - --worker-backend=none
@@ -44,16 +63,26 @@ container:
     {{- if $head.tls.secret }}
     - {name: tls, mountPath: /etc/omnifleet/tls, readOnly: true}
     {{- end }}
+    {{- if $tenants.existingSecret }}
+    # With no subPath, so that heads see each edit.
+    - {name: tenants, mountPath: /etc/omnifleet/tenants, readOnly: true}
+    {{- end }}
 volumes:
-  - name: pipeline
-    configMap: {name: {{ include "omnifleet.name" (list . "pipeline") }}}
+  - {{ toJson $files.volume }}
+  {{- with $tenants.existingSecret }}
+  - name: tenants
+    secret:
+      secretName: {{ quote . }}
+      defaultMode: 0440
+      items: [{key: {{ $tenants.key | default "tenants.yaml" | quote }}, path: tenants.yaml}]
+  {{- end }}
   {{- include "omnifleet.credentials.volumes" . | nindent 2 }}
   {{- with $head.tls.secret }}
   - name: tls
     secret: {secretName: {{ quote . }}, defaultMode: 0440}
   {{- end }}
 grace: {{ add $head.preStopSeconds $head.drainSeconds 10 }}
-checksum: {{ include "omnifleet.headChecksum" . | quote }}
+annotations: {{ toJson $files.annotations }}
 {{- end }}
 
 {{- $name := include "omnifleet.name" (list . "head") }}

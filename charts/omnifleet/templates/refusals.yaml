@@ -26,16 +26,29 @@
 {{- if and .Values.head.tls.secret $monitor.enabled (not $monitor.tlsConfig) }}
 {{- fail "the heads serve HTTPS, so Prometheus needs metrics.serviceMonitor.tlsConfig to scrape them" }}
 {{- end }}
-{{- if hasKey .Values.files "pipeline.yaml" }}
-{{- fail "files: pipeline.yaml is written from the value `pipeline`; put the pipeline there" }}
-{{- end }}
 {{- if and (eq .Values.autoscaling.kind "keda") (not .Values.autoscaling.keda.prometheusUrl) }}
 {{- fail "autoscaling.kind is keda, so set autoscaling.keda.prometheusUrl to a Prometheus that scrapes the heads" }}
 {{- end }}
 
+{{- range $key, $pipeline := .Values.pipelines }}
+{{- if and ($pipeline).name (ne $pipeline.name $key) }}
+{{- fail (printf "pipelines.%s has the name %q; its key is its name" $key $pipeline.name) }}
+{{- end }}
+{{- end }}
+
+{{- $pipelineNames := list }}
+{{- range $index, $pipeline := include "omnifleet.givenPipelines" . | fromJsonArray }}
+{{- if has $pipeline.name $pipelineNames }}
+{{- fail (printf "pipeline and pipelines both have %q; keep it in one" $pipeline.name) }}
+{{- end }}
+{{- $pipelineNames = append $pipelineNames $pipeline.name }}
+{{- $file := include "omnifleet.pipelineFile" $index }}
+{{- if hasKey $.Values.files $file }}
+{{- fail (printf "files: %s is written from the value `pipeline` or `pipelines`; put the pipeline there" $file) }}
+{{- end }}
 {{- $names := list }}
-{{- range $stage := .Values.pipeline.stages }}
-{{- $place := printf "pipeline: stage %q" $stage.name }}
+{{- range $stage := $pipeline.stages }}
+{{- $place := printf "pipeline %q: stage %q" $pipeline.name $stage.name }}
 {{- if has $stage.name $names }}
 {{- fail (printf "%s: another stage has this name" $place) }}
 {{- end }}
@@ -58,14 +71,32 @@
 {{- if eq $min 0 }}
 {{- fail (printf "%s: autoscale: an HPA does not scale to zero; set min to 1, or autoscaling.kind to keda" $place) }}
 {{- end }}
-{{- if ne (include "omnifleet.selector" (list $ "replica" $stage) | fromYaml | dig "omnifleet/stage" "") $stage.name }}
-{{- fail (printf "%s: an HPA selects its metric by this name, which must be ASCII and begin and end with a letter or digit" $place) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- $pools := (include "omnifleet.fleet" . | fromJson).pools }}
+{{- $known := list }}
+{{- range $index, $pool := $pools }}
+{{- $user := first $pool.users }}
+{{- $place := printf "pipeline %q: stage %q" $user.pipeline.name $user.stage.name }}
+{{- $known = concat $known $pool.names }}
+{{- range slice $pools 0 $index }}
+{{- if or (eq .name $pool.name) (eq .id $pool.id) }}
+{{- fail (printf "%s: its Deployment would have the name or labels of the one for stage %q of %q; rename either stage" $place (first .users).stage.name (first .users).pipeline.name) }}
+{{- end }}
+{{- end }}
+{{- if and $pool.size.autoscale (eq $.Values.autoscaling.kind "hpa") }}
+{{- range include "omnifleet.seriesLabels" (list $pools $pool) | fromJson }}
+{{- if not (regexMatch "^[A-Za-z0-9]([\\w.-]{0,61}[A-Za-z0-9])?$" .) }}
+{{- fail (printf "%s: an HPA selects its metric by this name, %q, which must be ASCII with no slash, and begin and end with a letter or digit" $place .) }}
 {{- end }}
 {{- end }}
 {{- end }}
 {{- end }}
 {{- range $name, $_ := .Values.stages }}
-{{- if not (has $name $names) }}
-{{- fail (printf "stages.%s: the pipeline has no such stage; it has %s" $name (join ", " $names)) }}
+{{- if not (has $name $known) }}
+{{- fail (printf "stages.%s: there is no such stage or pool; there are %s" $name (uniq $known | join ", ")) }}
 {{- end }}
 {{- end }}

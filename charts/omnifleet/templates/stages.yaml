@@ -1,10 +1,12 @@
-{{/* Takes (list $ stage settings). */}}
+{{/* Takes (list $ pool). */}}
 {{- define "omnifleet.replica.own" -}}
 {{- $root := first . -}}
-{{- $stage := index . 1 -}}
-{{- $settings := last . -}}
+{{- $settings := (last .).settings -}}
+{{- $user := first (last .).users -}}
+{{- $stage := $user.stage -}}
+{{- $files := include "omnifleet.files" (list $root (list (include "omnifleet.replicasPipeline" $user | fromJson))) | fromJson -}}
 {{- $drain := 25 -}}
-{{- range list $root.Values.pipeline $stage -}}
+{{- range list $user.pipeline $stage -}}
 {{- if not (kindIs "invalid" .drain_grace_s) }}{{ $drain = ceil .drain_grace_s }}{{ end -}}
 {{- end -}}
 container:
@@ -36,7 +38,8 @@ container:
     periodSeconds: 2
     timeoutSeconds: 2
     failureThreshold: {{ div (add1 $settings.loadTimeoutSeconds) 2 }}
-  readinessProbe: {httpGet: {path: /ready, port: health}, periodSeconds: 5, timeoutSeconds: 5, failureThreshold: 3}
+  # Heads use a replica whether or not it is ready. Readiness lets the Deployment stop an old one, so heads decide it.
+  readinessProbe: {httpGet: {path: /accepted, port: health}, periodSeconds: 5, timeoutSeconds: 5, failureThreshold: 3}
   livenessProbe: {httpGet: {path: /health, port: health}, periodSeconds: 10, timeoutSeconds: 10, failureThreshold: 6}
   volumeMounts:
     - {name: pipeline, mountPath: /etc/omnifleet/pipeline, readOnly: true}
@@ -44,8 +47,7 @@ container:
     - {name: shm, mountPath: /dev/shm}
     {{- include "omnifleet.credentials.mounts" $root | nindent 4 }}
 volumes:
-  - name: pipeline
-    configMap: {name: {{ include "omnifleet.name" (list $root "pipeline") }}}
+  - {{ toJson $files.volume }}
   - name: model-cache
     {{- $settings.modelCache | default (dict "emptyDir" dict) | toYaml | nindent 4 }}
   - name: shm
@@ -53,7 +55,7 @@ volumes:
   {{- include "omnifleet.credentials.volumes" $root | nindent 2 }}
 # The drain, 10 s to close the engine, and 10 s to spare.
 grace: {{ add $drain 20 }}
-checksum: {{ include "omnifleet.stageChecksum" (list $root $stage) | quote }}
+annotations: {{ toJson $files.annotations }}
 {{- end }}
 
 {{/* Takes (list stage settings). The settings' resources, plus the CPUs and GPUs that the pipeline asks for. */}}
@@ -83,13 +85,12 @@ that Helm set earlier would reset it to 1, so the current count is kept until so
 {{- end -}}
 {{- end }}
 
-{{- range $stage := .Values.pipeline.stages }}
-{{- $name := include "omnifleet.stageName" (list $ $stage) }}
-{{- $who := list $ "replica" $stage }}
-{{- $settings := deepCopy $.Values.stageDefaults }}
-{{- range $key, $value := get $.Values.stages $stage.name | default dict }}{{ $_ := set $settings $key $value }}{{ end }}
-{{- $_ := set $settings "resources" (include "omnifleet.replica.resources" (list $stage $settings) | fromYaml) }}
-{{- $own := include "omnifleet.replica.own" (list $ $stage $settings) }}
+{{- range $pool := (include "omnifleet.fleet" . | fromJson).pools }}
+{{- $name := $pool.name }}
+{{- $who := list $ "replica" $pool }}
+{{- $settings := $pool.settings }}
+{{- $_ := set $settings "resources" (include "omnifleet.replica.resources" (list (first $pool.users).stage $settings) | fromYaml) }}
+{{- $own := include "omnifleet.replica.own" (list $ $pool) }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -98,8 +99,8 @@ metadata:
   namespace: {{ $.Release.Namespace | quote }}
   labels: {{- include "omnifleet.labels" $who | nindent 4 }}
 spec:
-  {{- if not $stage.autoscale }}
-  replicas: {{ kindIs "invalid" $stage.num_replicas | ternary 1 (int $stage.num_replicas) }}
+  {{- if not $pool.size.autoscale }}
+  replicas: {{ int $pool.size.num_replicas }}
   {{- else }}
   {{- with include "omnifleet.replica.inheritedCount" (list $ $name) }}
   replicas: {{ . }}
