@@ -27,7 +27,7 @@ async def probe_new_versions(head: Head) -> None:
     def due() -> dict[tuple[int, str], Probe]:
         return {(each.rollout, each.new.name): each for each in head.pipelines.probes()}
 
-    await head.until(lambda: head.has_met_replicas)
+    await head.until(lambda: head.fleet.has_met_replicas)
     async with asyncio.TaskGroup() as tasks:
         while True:
             await head.until(lambda: not head.pipelines.is_settled or bool(running))

@@ -40,7 +40,7 @@ async def apply_own_files(head: Head, options: RolloutOptions) -> None:
     if options.is_managed:
         with suppress(TimeoutError):
             await asyncio.wait_for(head.until(lambda: _has_every_record(head)), _REFILL_S)
-        await head.until(lambda: head.has_met_replicas)  # The rollout counts those that it must replace.
+        await head.until(lambda: head.fleet.has_met_replicas)  # A rollout counts the old ones.
     ids_when_applied = None
     while all(each <= started_us for each in _rollout_ids(head)):
         changes = pipelines.changes
@@ -64,7 +64,9 @@ async def apply_own_files(head: Head, options: RolloutOptions) -> None:
 async def wait_to_join(head: Head) -> None:
     """A head that took requests sooner would run them on its own files' version, which nobody has tried."""
     with suppress(TimeoutError):
-        await asyncio.wait_for(head.until(lambda: _has_every_record(head) and head.has_met_replicas), _JOIN_S)
+        await asyncio.wait_for(
+            head.until(lambda: _has_every_record(head) and head.fleet.has_met_replicas), _JOIN_S
+        )
 
 
 def _has_every_record(head: Head) -> bool:
