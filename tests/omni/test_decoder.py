@@ -60,8 +60,8 @@ def dense():
     return transformers.Qwen3VLTextModel(transformers.Qwen3VLTextConfig(**SIZES))
 
 
-def with_experts():
-    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+def with_experts(chosen=2):
+    experts = {"num_experts": 4, "num_experts_per_tok": chosen, "moe_intermediate_size": 16}
     return transformers.Qwen3VLMoeTextModel(transformers.Qwen3VLMoeTextConfig(**SIZES, **experts))
 
 
@@ -179,6 +179,59 @@ async def test_it_adds_vectors_after_the_first_layers_and_returns_a_chosen_layer
         expected = script.model(inputs_embeds=prompt[None], output_hidden_states=True, **options)
         torch.testing.assert_close(first.states, expected.hidden_states[layer][0], atol=1e-4, rtol=1e-4)
         assert not len(second.states)
+
+
+def record_shared_passes(script):
+    """Returns the names of those that start, and of those that step, in each pass that does both."""
+    passes, both = [], script.decoder._prefill_and_step
+
+    def recorded(batch, running):
+        if running:
+            passes.append(tuple("".join(each.request.id for each in part) for part in (batch, running)))
+        return both(batch, running)
+
+    script.decoder._prefill_and_step = recorded
+    return passes
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype", "tolerance"),
+    [("cpu", torch.float32, 1e-4), pytest.param("cuda", torch.bfloat16, 0.05, marks=pytest.mark.gpu)],
+)
+async def test_a_mixture_of_experts_steps_in_the_same_pass_as_a_prefill(device, dtype, tolerance):
+    torch.manual_seed(0)
+    model = with_experts(chosen=4).to(dtype)  # All of them, so that rounding cannot tip the choice.
+    script = Script(device=device, model=model, max_batch=4)
+    script.score.to(dtype)
+    await script.decoder.thread.run(script.decoder.warm_up, False)
+    passes, prompts = record_shared_passes(script), {"a": long_prompt(256), "b": [5, 6, 7], "c": [9, 8]}
+    streams = {name: script.start(name, 12, prompt=prompt) for name, prompt in prompts.items()}
+
+    async def steps_of(name):
+        return [step async for step in streams[name] if step]
+
+    first = await anext(streams["a"])
+    a, b, c = await asyncio.gather(*map(steps_of, "abc"))
+    assert passes == [("bc", "a")]
+    for prompt, steps in zip(prompts.values(), ([first, *a], b, c), strict=True):
+        tokens = torch.tensor(prompt + [step.token for step in steps[:-1]], device=device)
+        expected = script.model(tokens[None]).last_hidden_state[0]
+        expected[len(prompt) :] += script.model.embed_tokens(tokens[len(prompt) :])
+        states = torch.cat([step.states.to(device) for step in steps])
+        errors = (states - expected).float().norm(dim=1) / expected.float().norm(dim=1)
+        assert errors[-13:].max() < tolerance
+
+
+async def test_a_prompt_that_fails_beside_a_step_changes_nothing_for_the_running_sequence():
+    torch.manual_seed(0)
+    script = Script(model=with_experts())
+    alone, passes = await tokens_of(script.start("a", 12)), record_shared_passes(script)
+    first = await anext(running := script.start("a", 12))
+    sequence = Sequence(SamplingParams(), 0, [], 3, frozenset(), request=Request(Prompt(text="x"), id="x"))
+    too_wide = script.decoder.generate(sequence, torch.ones(2, 33), None)
+    rest, error = await asyncio.gather(tokens_of(running), tokens_of(too_wide), return_exceptions=True)
+    assert passes == [("x", "a")] and isinstance(error, RuntimeError)
+    assert [first.token, *rest] == alone
 
 
 def long_prompt(length):

@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +24,14 @@ _BATCH_STEP = 32
 _WARM_PAGES = (4, 1)
 _POSITIONS, _SLOTS, _OWNERS = slice(3), 3, 4
 """The rows of a prefill's numbers. The last is there only for several prompts."""
+
+
+class StepRows(NamedTuple):
+    """A step that runs in the same pass as a prefill."""
+
+    embedded: Tensor
+    numbers: Tensor
+    """Each sequence's position, and its row of the table."""
 
 
 class BatchRunner:
@@ -57,12 +66,18 @@ class BatchRunner:
     def to_device(self, numbers: np.ndarray[Any, Any]) -> Tensor:
         return torch.from_numpy(numbers).to(self.model.device, non_blocking=True)
 
-    def capture_prefills(self, blank: Tensor) -> None:
+    def capture_prefills(self, blank: Tensor, with_steps: bool = False) -> None:
         """`blank` is one embedding. The largest graph goes first, to size their memory pool."""
+        if not (graphs := self._prefill_graphs):
+            return
+        zeros = partial(torch.zeros, dtype=torch.long, device=self.model.device)
+        widths = [width for rows, width in self.step_shapes() if with_steps and rows == self.max_batch]
         for length in reversed(_PROMPT_LENGTHS):
-            for rows in (_OWNERS + 1, _OWNERS) if self._prefill_graphs else ():
-                numbers = torch.zeros(rows, length, dtype=torch.long, device=self.model.device)
-                self._prefill_graphs.capture(blank.repeat(length, 1), numbers)  # type: ignore[union-attr]
+            for width in widths:
+                embedded = blank.repeat(length + self.max_batch, 1)
+                graphs.capture(embedded, zeros(_OWNERS + 1, length), zeros(self.max_batch, 1 + width))
+            for rows in (_OWNERS + 1, _OWNERS):
+                graphs.capture(blank.repeat(length, 1), zeros(rows, length))
 
     def step_shapes(self) -> Iterator[tuple[int, int]]:
         """The rows and the width of the table of each step that is worth capturing, largest first."""
@@ -70,10 +85,13 @@ class BatchRunner:
             for width in dict.fromkeys(map(self._table_width, _WARM_PAGES)):
                 yield rows, 1 + width
 
-    def prefill(self, batch: Sequence[ScheduledSequence], inputs: list[Tensor]) -> Tensor:
+    def prefill(
+        self, batch: Sequence[ScheduledSequence], inputs: list[Tensor], step: StepRows | None = None
+    ) -> Tensor:
         """Runs each sequence's input from its start, and sets its `length` and `position`.
 
-        Returns the last layer's output and the states of `state_layer`, with the sequences end to end.
+        Returns the last layer's output and the states of `state_layer`, with the sequences end to end,
+        and then the rows of `step`.
         A long prompt is alone, and `prefill_chunk` has run all but its last chunk.
         """
         if batch[0].chunk_states:
@@ -89,11 +107,15 @@ class BatchRunner:
         for owner, (sequence, embedded) in enumerate(zip(batch, inputs, strict=True), 1):
             _lay_out(sequence, numbers[:, start : start + len(embedded)], owner)
             start += len(embedded)
-        embedded = torch.cat([*inputs, inputs[0].new_zeros(padded - total, inputs[0].shape[1])])
-        given = self.to_device(numbers if len(batch) > 1 else numbers[:_OWNERS])
-        if self._prefill_graphs and is_graphed:
-            return self._prefill_graphs(embedded, given)[:, :total]  # type: ignore[no-any-return]
-        return self._prefill_forward(embedded, given, additions)
+        rows = [*inputs, inputs[0].new_zeros(padded - total, inputs[0].shape[1])]
+        given = [self.to_device(numbers if len(batch) > 1 or step else numbers[:_OWNERS])]
+        if step:
+            rows.append(step.embedded)
+            given.append(step.numbers)
+        if not (self._prefill_graphs and is_graphed):
+            return self._prefill_forward(torch.cat(rows), *given, additions=additions)
+        states: Tensor = self._prefill_graphs(torch.cat(rows), *given)
+        return torch.cat([states[:, :total], states[:, padded:]], dim=1) if step else states[:, :total]
 
     def prefill_chunk(self, sequence: ScheduledSequence, whole_input: Tensor) -> None:
         """Runs the next chunk of a long prompt, and appends to the sequence's `chunk_states`."""
@@ -102,10 +124,14 @@ class BatchRunner:
         _lay_out(sequence, numbers, 1)
         given, additions = self.to_device(numbers[:_OWNERS, :end].copy()), sequence.prefix.additions
         additions = additions.within(start, end) if additions else None
-        sequence.chunk_states.append(self._prefill_forward(whole_input[start:end], given, additions))
+        sequence.chunk_states.append(self._prefill_forward(whole_input[start:end], given, None, additions))
 
     def step_numbers(
-        self, batch: Sequence[ScheduledSequence], columns: Sequence[Sequence[float]], dtype: type
+        self,
+        batch: Sequence[ScheduledSequence],
+        columns: Sequence[Sequence[float]],
+        dtype: type,
+        is_with_prefill: bool = False,
     ) -> Tensor:
         """A row for each sequence: its `columns`, its position, and its row of the table. Padding is zeros.
 
@@ -113,6 +139,7 @@ class BatchRunner:
         """
         rows, width, first = len(batch), max(len(each.pages) for each in batch), len(columns[0]) + 2
         if self.has_graphs:
+            rows = self.max_batch if is_with_prefill else rows  # So each length of prompt needs one graph.
             rows, width = next(size for size in self.batch_sizes if size >= rows), self._table_width(width)
         numbers: np.ndarray[Any, Any] = np.full((rows, first + width), SPARE_PAGE, dtype)
         for row, each, own in zip(numbers, batch, columns, strict=False):
@@ -127,7 +154,11 @@ class BatchRunner:
         return 1 if pages == 1 else max(1 << (pages - 1).bit_length(), 4)
 
     def _prefill_forward(
-        self, embedded: Tensor, numbers: Tensor, additions: Additions | None = None
+        self,
+        embedded: Tensor,
+        numbers: Tensor,
+        step_numbers: Tensor | None = None,
+        additions: Additions | None = None,
     ) -> Tensor:
         inputs = self._project(embedded)
         kept = [inputs] if self._state_layer == 0 else []
@@ -140,7 +171,11 @@ class BatchRunner:
 
         owners = numbers[_OWNERS] if len(numbers) > _OWNERS else None
         positions = numbers[_POSITIONS, -len(inputs) :]  # A chunk's numbers start with the earlier chunks'.
-        last = self.model.prefill(inputs, positions, numbers[_SLOTS], owners, after_layer)
+        table = None
+        if step_numbers is not None:
+            positions = torch.cat([positions, step_numbers[:, 0].expand(3, -1)], dim=1)
+            table = step_numbers[:, 1:]
+        last = self.model.prefill(inputs, positions, numbers[_SLOTS], owners, after_layer, table)
         return torch.stack([last, *kept]) if kept else last[None]
 
 

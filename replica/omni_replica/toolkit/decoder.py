@@ -12,7 +12,7 @@ from torch import Tensor
 
 from omni_pipeline import SamplingParams
 from omni_replica.stage.request import Request
-from omni_replica.toolkit.batch_runner import BatchRunner, three_rows
+from omni_replica.toolkit.batch_runner import BatchRunner, StepRows, three_rows
 from omni_replica.toolkit.sampler import Draw, penalize, sample_tokens
 from omni_replica.toolkit.scheduler import Scheduler
 from omni_replica.toolkit.sequence import Additions, Prefix, ScheduledSequence
@@ -83,6 +83,8 @@ class BatchDecoder(Scheduler[Sequence]):
         self._embed, self._project, self._score = model.embed_tokens, project, score
         self._has_step_states = state_layer is None
         self._step_graphs = self._runner.graphed(self._step_forward)
+        # A pass spends its time reading the experts' weights, so a step costs a prefill almost nothing more.
+        self._steps_with_prefills = self._runner.model.has_experts
 
     async def generate(
         self, sequence: Sequence, prompt: Tensor, positions: Tensor | None, additions: Additions | None = None
@@ -100,7 +102,7 @@ class BatchDecoder(Scheduler[Sequence]):
     def warm_up(self, is_conditioned: bool) -> None:
         """Captures the graphs."""
         runner, blank = self._runner, self._embed.weight.new_zeros(1, self._embed.weight.shape[1])
-        runner.capture_prefills(blank)
+        runner.capture_prefills(blank, self._steps_with_prefills)
         for rows, width in runner.step_shapes() if self._step_graphs else ():
             numbers = torch.zeros(rows, 2 + width, dtype=torch.long, device=blank.device)
             self._step_graphs.capture(numbers, *[blank.repeat(rows, 1)] * is_conditioned)  # type: ignore[union-attr]
@@ -117,18 +119,24 @@ class BatchDecoder(Scheduler[Sequence]):
         sequence.tokens.append(result.token)
 
     def _prefill(self, batch: list[Sequence]) -> list[DecodeStep]:
-        inputs, seen = list(map(self._whole_input, batch)), self._seen(batch)
+        return self._prefill_and_step(batch, [])
+
+    def _prefill_and_step(self, batch: list[Sequence], running: list[Sequence]) -> list[DecodeStep]:
+        inputs, seen, step = list(map(self._whole_input, batch)), self._seen(batch + running), None
+        if running:
+            numbers, *conditions = self._step_inputs(running, is_with_prefill=True)
+            step = StepRows(self._embed_step(numbers, *conditions), numbers[:, 1:])
         lengths = list(map(len, inputs))
-        last_rows = self._runner.to_device(np.array(list(accumulate(lengths))) - 1)
-        states = self._runner.prefill(batch, inputs)
-        tokens = self._choose(states[0, last_rows], batch, seen)
-        shown = list(states[-1].split(lengths))
+        last_rows = self._runner.to_device(np.array(list(accumulate(lengths + [1] * len(running)))) - 1)
+        states = self._runner.prefill(batch, inputs, step)
+        last = states[0, last_rows]
+        tokens = self._choose(last, batch + running, seen)
+        shown = list(states[-1, : sum(lengths)].split(lengths))
         for row, sequence in enumerate(batch):
             if sequence.later_steps:  # It had given up its pages. To its caller, this is one more step.
-                last = shown[row][-1:]
-                shown[row] = self._split(last + inputs[row][-1:] if self._adds_input(batch) else last, batch)[
-                    0
-                ]
+                [shown[row]] = self._as_step(last[row : row + 1], inputs[row][-1:], [sequence])
+        if step:
+            shown += self._as_step(last[len(batch) :], step.embedded[: len(running)], running)
         return list(map(DecodeStep, tokens, shown))
 
     def _whole_input(self, sequence: Sequence) -> Tensor:
@@ -143,28 +151,39 @@ class BatchDecoder(Scheduler[Sequence]):
 
     def _step(self, batch: list[Sequence]) -> list[DecodeStep]:
         """Queues all its kernels before it waits, since a wait gives the GPU to another process."""
-        numbers = self._runner.step_numbers(batch, [each.tokens[-1:] for each in batch], np.int64)
-        inputs, seen = [numbers], self._seen(batch)
-        if conditions := [each.conditioning(len(each.tokens) - 1) for each in batch if each.conditioning]:
-            stacked = torch.stack(conditions + conditions[:1] * (len(numbers) - len(batch)))  # type: ignore[arg-type]
-            inputs.append(stacked.to(numbers.device, non_blocking=True))
+        inputs, seen = self._step_inputs(batch), self._seen(batch)
         states = (self._step_graphs or self._step_forward)(*inputs)[: len(batch)]
-        shown = states + self._embed(numbers[: len(batch), 0]) if self._adds_input(batch) else states
+        shown = states + self._embed(inputs[0][: len(batch), 0]) if self._adds_input(batch) else states
         tokens = self._choose(states, batch, seen)
         return list(map(DecodeStep, tokens, self._split(shown, batch)))
 
+    def _step_inputs(self, batch: list[Sequence], is_with_prefill: bool = False) -> list[Tensor]:
+        """The step's numbers, and then its conditions if it has any."""
+        last_tokens = [each.tokens[-1:] for each in batch]
+        numbers = self._runner.step_numbers(batch, last_tokens, np.int64, is_with_prefill)
+        inputs = [numbers]
+        if conditions := [each.conditioning(len(each.tokens) - 1) for each in batch if each.conditioning]:
+            stacked = torch.stack(conditions + conditions[:1] * (len(numbers) - len(batch)))  # type: ignore[arg-type]
+            inputs.append(stacked.to(numbers.device, non_blocking=True))
+        return inputs
+
     def _adds_input(self, batch: list[Sequence]) -> bool:
         return self._has_step_states and batch[0].conditioning is None
+
+    def _as_step(self, states: Tensor, embedded: Tensor, batch: list[Sequence]) -> list[Tensor]:
+        return self._split(states + embedded if self._adds_input(batch) else states, batch)
 
     def _split(self, states: Tensor, batch: list[Sequence]) -> list[Tensor]:
         if not self._has_step_states:
             return [_NO_STATES] * len(batch)
         return list((states.cpu() if self._adds_input(batch) else states).split(1))
 
+    def _embed_step(self, numbers: Tensor, conditions: Tensor | None = None) -> Tensor:
+        embedded: Tensor = self._embed(numbers[:, 0])
+        return embedded if conditions is None else embedded + conditions
+
     def _step_forward(self, numbers: Tensor, conditions: Tensor | None = None) -> Tensor:
-        embedded = self._embed(numbers[:, 0])
-        if conditions is not None:
-            embedded = embedded + conditions
+        embedded = self._embed_step(numbers, conditions)
         return self._runner.model.step(self._project(embedded), numbers[:, 1], numbers[:, 2:])
 
     def _seen(self, batch: list[Sequence]) -> Tensor | None:

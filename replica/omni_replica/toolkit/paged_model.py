@@ -52,6 +52,7 @@ class PagedModel:
         self.reads_pages_in_place = has_triton(self.device)
         """If so, unused columns of a step's `table` cost nothing."""
         self.can_be_graphed = all(layer.feed_forward.can_be_graphed for layer in self._layers)
+        self.has_experts = any(isinstance(layer.feed_forward, Experts) for layer in self._layers)
         # A rotary embedding that takes one row treats three as a batch, and keeps their dimension.
         probe = torch.zeros(3, 1, 1, dtype=torch.long, device=self.device)
         self._position_rows = 3 if model.rotary_emb(self._like, probe)[0].dim() == 3 else 1
@@ -68,12 +69,14 @@ class PagedModel:
         slots: Tensor,
         owners: Tensor | None = None,
         after_layer: AfterLayer | None = None,
+        table: Tensor | None = None,
     ) -> Tensor:
         """Runs a prompt, whose tokens go to `slots` in the cache. `owners` tells several prompts apart.
 
         If there are more slots than tokens, the first ones hold the prompt's earlier chunks.
+        With a `table`, the rows after the prompts are a step of other sequences.
         """
-        if earlier := len(slots) - len(states):
+        if (earlier := len(slots) - len(states)) > 0:
             columns = torch.arange(len(slots), device=self.device)
             causal = self._mask(columns <= columns[earlier:, None])
             attend = partial(attend_to_earlier_chunks, slots=slots, mask=causal)
@@ -83,6 +86,8 @@ class PagedModel:
             mask = self._mask((owners[:, None] == owners).tril())
             states = states.nan_to_num(0, 0, 0)  # One prompt's NaN would reach the others through the mask.
         attend = partial(attend_to_prompts, slots=slots, mask=mask)
+        if table is not None:
+            attend = _attend_apart(attend, len(slots), self.step_attention(table))
         return self.forward(states, self.rotation(positions), attend, after_layer)
 
     def step(self, states: Tensor, positions: Tensor, table: Tensor) -> Tensor:
@@ -146,6 +151,16 @@ class _Layer:
 
     def add_feed_forward(self, states: Tensor) -> None:
         self.feed_forward.add(states, _normalize(self._layer.post_attention_layernorm, states))
+
+
+def _attend_apart(first: Attention, first_rows: int, second: Attention) -> Attention:
+    def attend(heads: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, norms: HeadNorms | None) -> Tensor:
+        parts = ((first, slice(first_rows)), (second, slice(first_rows, None)))
+        return torch.cat(
+            [each(heads[rows], cos[rows], sin[rows], cache, norms=norms) for each, rows in parts]
+        )
+
+    return attend
 
 
 def _normalize(norm: Any, states: Tensor) -> Tensor:

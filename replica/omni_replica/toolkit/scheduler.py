@@ -11,6 +11,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
@@ -34,6 +35,9 @@ S = TypeVar("S", bound=ScheduledSequence)
 
 class Scheduler(ABC, Generic[S]):
     """Sequences start, and get a place in a full batch, in order of rank."""
+
+    _steps_with_prefills = False
+    """Whether the subclass has `_prefill_and_step`, and it is worth using."""
 
     def __init__(self, runner: BatchRunner) -> None:
         self.thread, self.context, self._runner = DeviceThread(), runner.context, runner
@@ -71,6 +75,10 @@ class Scheduler(ABC, Generic[S]):
     @abstractmethod
     def _accept(self, sequence: S, result: Any) -> None:
         """Records a step's result, and puts what the caller should get in the sequence's `outputs`."""
+
+    def _prefill_and_step(self, batch: list[S], running: list[S]) -> list[Any]:
+        """Does both in one pass, on the device thread. The results of `running` come last."""
+        raise NotImplementedError
 
     def _step_period_s(self, batch: list[S]) -> float:
         """The least time from the start of the last step to the start of this one."""
@@ -124,6 +132,10 @@ class Scheduler(ABC, Generic[S]):
                     sequence.expected_pages = self._forecast.final_pages(sequence)
                 if starting[0].input_length > PREFILL_CHUNK:  # Such a prompt is alone.
                     self._prefilling[starting[0]] = None
+                elif self._steps_with_prefills and (running := self._grow(self._next_batch())):
+                    await self._start_and_advance(starting, running)
+                    if not self._prefilling:
+                        continue
                 else:
                     await self._start(starting)
             if self._prefilling:
@@ -230,7 +242,20 @@ class Scheduler(ABC, Generic[S]):
         return [None]
 
     async def _start(self, batch: list[S]) -> None:
-        results = await self._run(self._prefill, batch)
+        await self._mark_started(batch, await self._run(self._prefill, batch))
+
+    async def _start_and_advance(self, batch: list[S], running: list[S]) -> None:
+        places = [(each.length, each.position) for each in running]
+        results = await self._run(partial(self._prefill_and_step, running=running), batch)
+        if isinstance(results[0], Exception):  # A prompt may have caused it, so the step will be run again.
+            for sequence, place in zip(running, places, strict=True):
+                sequence.length, sequence.position = place
+        else:
+            for sequence, result in zip(running, results[len(batch) :], strict=True):
+                self._deliver(sequence, result)
+        await self._mark_started(batch, results[: len(batch)])
+
+    async def _mark_started(self, batch: list[S], results: list[Any]) -> None:
         for sequence, result in zip(batch, results, strict=True):
             if sequence not in self._waiting:
                 continue
