@@ -134,7 +134,7 @@ def kill(listeners: int) -> None:
 
 
 @main.command()
-@click.option("--listeners", "loads", type=int, multiple=True, default=(64, 96), help="May be repeated.")
+@click.option("--listeners", "loads", type=int, multiple=True, default=(64, 128), help="May be repeated.")
 @_duration
 @click.option("--reference", is_flag=True, help="Then time transformers' generate too.")
 def omni(loads: Sequence[int], duration_s: float, reference: bool) -> None:

@@ -1,7 +1,7 @@
 """The baselines for Qwen3-TTS and Qwen3-Omni: their references, on random weights and in whole batches.
 
 They are called directly, with no HTTP and no wait for a batch to fill, which favours them. Neither streams,
-so a batch's first audio comes with its last.
+so a batch's first audio comes with its last. Their vocoders take 16 speeches at a time, to fit in memory.
 """
 
 import json
@@ -10,6 +10,8 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+
+_VOCODER_ROWS = 16
 
 
 class Batch(NamedTuple):
@@ -26,8 +28,10 @@ def tts_batches(python: str, folder: str, text: str, frames: int, sizes: Sequenc
     """`python` is that of an environment with the qwen-tts package."""
     script = Path(__file__).parent / "peers/qwen_tts_batches.py"
     command = [python, str(script), folder, text, *map(str, (frames, *sizes))]
-    lines = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
-    return (Batch(**json.loads(line)) for line in lines if line.startswith("{"))
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        yield from (Batch(**json.loads(line)) for line in process.stdout or () if line.startswith("{"))
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
 
 
 def omni_batches(
@@ -48,6 +52,10 @@ def omni_batches(
     end = torch.tensor([config.talker_config.codec_eos_token_id], device=model.device)
     model.talker.codec_head.register_forward_hook(
         lambda _, __, logits: logits.index_fill(-1, end, -torch.inf)
+    )
+    decode = model.code2wav.chunked_decode
+    model.code2wav.chunked_decode = lambda codes, **options: torch.cat(
+        [decode(part, **options) for part in codes.split(_VOCODER_ROWS)]
     )
     asked = Prompt(messages=(Message("user", question),))
     prompt = PromptEncoder(folder, None, 4096).read(asked)["input_ids"].to(model.device)

@@ -14,6 +14,8 @@ from qwen_tts import Qwen3TTSModel, Qwen3TTSTokenizer
 from qwen_tts.core import Qwen3TTSTokenizerV2Config, Qwen3TTSTokenizerV2Model
 from qwen_tts.core.models import Qwen3TTSConfig, Qwen3TTSForConditionalGeneration, Qwen3TTSProcessor
 
+VOCODER_ROWS = 16
+
 
 def build(folder: Path) -> Any:
     device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
@@ -26,6 +28,8 @@ def build(folder: Path) -> Any:
         codec = Qwen3TTSTokenizer()
         codec.model = Qwen3TTSTokenizerV2Model._from_config(codec_config, dtype=dtype).eval()
     codec.config, codec.device = codec_config, torch.device(device)
+    decode = codec.model.decoder.chunked_decode
+    codec.model.decoder.chunked_decode = lambda codes: torch.cat(list(map(decode, codes.split(VOCODER_ROWS))))
     model.load_speech_tokenizer(codec)
     end = torch.tensor([config.talker_config.codec_eos_token_id], device=device)
     model.talker.codec_head.register_forward_hook(
