@@ -8,6 +8,7 @@ import json
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -60,6 +61,8 @@ def omni_batches(
     asked = Prompt(messages=(Message("user", question),))
     prompt = PromptEncoder(folder, None, 4096).read(asked)["input_ids"].to(model.device)
     for rows in sizes:
+        if rows > 1:  # This optimization copies the chosen experts for each row, and runs out of memory.
+            model.thinker._optimize_model_for_decode = model.talker._optimize_model_for_decode = nullcontext
         prompts = prompt.repeat(rows, 1)
         for written, spoken in ((4, 2), (tokens, frames)):  # The first only warms it up.
             began = time.perf_counter()

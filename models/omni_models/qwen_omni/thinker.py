@@ -198,7 +198,9 @@ class BaseThinker(Stage):
         """Each piece of a medium is a call of its own, so that other requests go on between them."""
         run = self.decoder.thread.run
         tokens = torch.cat([inputs["input_ids"][0], torch.tensor(forced, dtype=torch.long)])
-        embedded = await run(lambda: self._embed(tokens.to(self._embed.weight.device, non_blocking=True)))
+        # On the device thread this would wait for one step, and the prefill then for another.
+        device = self._embed.weight.device
+        embedded = await asyncio.to_thread(lambda: self._embed(tokens.to(device, non_blocking=True)))
         media, parts = inputs["media"], []
         while media:  # Each is dropped once it is encoded, since a video's patches take up to 400 MB.
             for piece in _pieces(media.pop(0)):
