@@ -56,6 +56,12 @@ async def tokens_of(steps):
     return [step.token async for step in steps if step]
 
 
+async def first_of(steps):
+    while not (step := await anext(steps)):  # On a busy machine, it may first say that it waits.
+        pass
+    return step
+
+
 def dense():
     return transformers.Qwen3VLTextModel(transformers.Qwen3VLTextConfig(**SIZES))
 
@@ -103,7 +109,7 @@ async def test_a_full_batch_goes_by_deadline_and_gives_other_work_one_step_in_ei
 async def test_a_sequence_that_is_not_read_is_left_out_until_it_is():
     script = Script()
     async with aclosing(script.start("a", 30)) as unread:
-        first = await anext(unread)
+        first = await first_of(unread)
         alone = await tokens_of(script.start("b", 30))
         assert "".join(script.steps).count("a") == MAX_BACKLOG
         assert [first.token, *await tokens_of(unread)] == alone
@@ -112,7 +118,7 @@ async def test_a_sequence_that_is_not_read_is_left_out_until_it_is():
 async def test_a_sequence_that_is_given_up_frees_its_pages_for_one_that_waits():
     script = Script(pages=1)
     first = script.start("a", 200)
-    await anext(first)
+    await first_of(first)
     second = asyncio.create_task(tokens_of(script.start("b", 5)))
     await asyncio.sleep(0)
     await first.aclose()
@@ -171,7 +177,7 @@ async def test_it_adds_vectors_after_the_first_layers_and_returns_a_chosen_layer
 
     async def steps(given):
         sequence = Sequence(SamplingParams(), 0, [], 2, frozenset(), request=Request(Prompt(text="x")))
-        return [step async for step in script.decoder.generate(sequence, prompt, None, given)]
+        return [step async for step in script.decoder.generate(sequence, prompt, None, given) if step]
 
     deepstack = {"visual_pos_masks": is_visual[None], "deepstack_visual_embeds": additions.vectors}
     answers = await asyncio.gather(steps(None), steps(additions))
@@ -210,7 +216,7 @@ async def test_a_mixture_of_experts_steps_in_the_same_pass_as_a_prefill(device, 
     async def steps_of(name):
         return [step async for step in streams[name] if step]
 
-    first = await anext(streams["a"])
+    first = await first_of(streams["a"])
     a, b, c = await asyncio.gather(*map(steps_of, "abc"))
     assert passes == [("bc", "a")]
     for prompt, steps in zip(prompts.values(), ([first, *a], b, c), strict=True):
@@ -226,7 +232,7 @@ async def test_a_prompt_that_fails_beside_a_step_changes_nothing_for_the_running
     torch.manual_seed(0)
     script = Script(model=with_experts())
     alone, passes = await tokens_of(script.start("a", 12)), record_shared_passes(script)
-    first = await anext(running := script.start("a", 12))
+    first = await first_of(running := script.start("a", 12))
     sequence = Sequence(SamplingParams(), 0, [], 3, frozenset(), request=Request(Prompt(text="x"), id="x"))
     too_wide = script.decoder.generate(sequence, torch.ones(2, 33), None)
     rest, error = await asyncio.gather(tokens_of(running), tokens_of(too_wide), return_exceptions=True)

@@ -124,7 +124,9 @@ class BatchRunner:
         _lay_out(sequence, numbers, 1)
         given, additions = self.to_device(numbers[:_OWNERS, :end].copy()), sequence.prefix.additions
         additions = additions.within(start, end) if additions else None
-        sequence.chunk_states.append(self._prefill_forward(whole_input[start:end], given, None, additions))
+        sequence.chunk_states.append(
+            self._prefill_forward(whole_input[start:end], given, additions=additions)
+        )
 
     def step_numbers(
         self,
@@ -158,6 +160,7 @@ class BatchRunner:
         embedded: Tensor,
         numbers: Tensor,
         step_numbers: Tensor | None = None,
+        *,
         additions: Additions | None = None,
     ) -> Tensor:
         inputs = self._project(embedded)

@@ -85,10 +85,10 @@ class PagedModel:
         if owners is not None:
             mask = self._mask((owners[:, None] == owners).tril())
             states = states.nan_to_num(0, 0, 0)  # One prompt's NaN would reach the others through the mask.
-        attend = partial(attend_to_prompts, slots=slots, mask=mask)
+        attention: Attention = partial(attend_to_prompts, slots=slots, mask=mask)
         if table is not None:
-            attend = _attend_apart(attend, len(slots), self.step_attention(table))
-        return self.forward(states, self.rotation(positions), attend, after_layer)
+            attention = _attend_apart(attention, len(slots), self.step_attention(table))
+        return self.forward(states, self.rotation(positions), attention, after_layer)
 
     def step(self, states: Tensor, positions: Tensor, table: Tensor) -> Tensor:
         """Runs one token of each sequence."""
