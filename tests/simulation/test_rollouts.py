@@ -25,7 +25,7 @@ PLANTED_BUGS = {
         Pools,
         "best_for",
         lambda self, name, _: self.named(name)[-1],
-        "mixes versions|repeat what|did not repeat|long after|went back",
+        "mixes versions|repeat what|did not repeat|long after|went back|was lost",
     ),
     "other heads' requests are forgotten": (
         StagePool,
