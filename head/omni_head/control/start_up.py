@@ -74,13 +74,12 @@ def _has_every_record(head: Head) -> bool:
 
 
 def _other_rollouts(head: Head) -> dict[str, RolloutStatus]:
-    """By pipeline: those under way that will not end at this head's files."""
-    own = {each.id for each in head.pipelines.started_with}
+    """Of the pipelines that this head was started with: those under way that will not end at its files."""
     return {
-        status.name: rollout
-        for status in head.pipelines.statuses()
-        if (rollout := status.rollout) and rollout.phase not in ENDED
-        if rollout.new not in own or rollout.phase == "reverting"
+        own.name: rollout
+        for own in head.pipelines.started_with
+        if (rollout := head.pipelines.status(own.name).rollout) and rollout.phase not in ENDED
+        if rollout.new != own.id or rollout.phase == "reverting"
     }
 
 
