@@ -54,6 +54,6 @@ async def test_a_head_counts_rubbish_and_refuses_another_version(cluster, contex
         await until(lambda: [row["dropped_frames"] for row in head.replicas()] == [5])
         await peer.send_multipart([name, b"of\x00\x63"])
         (row,) = await until(lambda: head.replicas("down"))
-        assert row["note"] == "refused: it speaks protocol version 99, not 3"
+        assert row["note"] == f"refused: it speaks protocol version 99, not {wire.PROTOCOL}"
     finally:
         registering.cancel()

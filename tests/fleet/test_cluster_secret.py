@@ -50,7 +50,7 @@ async def test_a_fleet_with_a_secret_serves_and_binds_only_loopback(fleet):
     assert [await fleet.stream(3).whole() for _ in range(8)] == [counting(3)] * 8
     family = [fleet.process.pid, *(child.pid for child in psutil.Process(fleet.process.pid).children())]
     addresses = [address.ip.removeprefix("::ffff:") for pid in family for address in listening(pid)]
-    assert addresses == ["127.0.0.1"] * 6
+    assert addresses == ["127.0.0.1"] * 7
     assert not any(SECRET in " ".join(psutil.Process(pid).cmdline()) for pid in family)
 
 

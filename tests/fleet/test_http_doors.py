@@ -41,7 +41,8 @@ def test_every_route_but_the_page_and_the_probes_needs_its_own_key(locked):
             bearer("k\xe9y"),
             {"Authorization": "key-of-callers"},
         )
-        if path.startswith(("/v1", "/admin")) and method != "OPTIONS":  # A browser's preflight has no key.
+        needs_key = path.startswith(("/v1", "/admin", "/tokenize", "/detokenize"))
+        if needs_key and method != "OPTIONS":  # A browser's preflight has no key.
             assert {locked.call(path, None, method, headers)[0] for headers in shown} == {401}, path
         else:
             unlocked.append(path)

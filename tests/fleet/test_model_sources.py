@@ -83,10 +83,11 @@ async def test_a_models_own_code_does_not_run_unless_it_is_trusted(cluster, tmp_
     assert "the code of the model ran" in trusted.log
 
 
-async def test_check_and_serve_give_a_cross_encoder_the_same_refusal(cluster):
+async def test_check_and_serve_give_a_cross_encoder_that_is_to_generate_the_same_refusal(cluster):
     model = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    task = "--stage-overrides", '{"model": {"task": "generate"}}'
     commands = [("check", model), ("serve", model, "--port", free_port(), "--coordinator-port", free_port())]
-    for process in [cluster.start("omni-head", *command) for command in commands]:
+    for process in [cluster.start("omni-head", *command, *task) for command in commands]:
         assert await process.exit_status() == 1
         assert f"{model} (BertForSequenceClassification) is a cross-encoder or classifier" in process.log
         assert "valid" not in process.log and "Traceback" not in process.log

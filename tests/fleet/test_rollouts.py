@@ -182,7 +182,7 @@ async def test_a_head_that_drains_does_not_blame_the_new_version(project):
         async with deploy(first, joining) as staying:
             await staying.start_and_wait(PATIENCE_S)
             second = read_pipelines((str(project.write("b")),), None, None)
-            [old] = leaving.replicas("test/write")
+            [old] = leaving.fleet.replicas("test/write")
             leaving.pipelines.apply(second, RolloutOptions(trial_s=0.5))
             await until(lambda: leaving._membership.replicas[old.id].usage.served)  # Its test request.
             await leaving.drain(0)

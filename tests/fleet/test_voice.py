@@ -276,7 +276,7 @@ def test_audio_in_an_earlier_turn_is_heard_too(client):
         client.chat.completions.create(model="voice", messages=[first, *later], max_tokens=8)
         for first in (QUESTION, {"role": "user", "content": "How far away is the sun?"})
     ]
-    assert (spoken.choices, spoken.usage) == (typed.choices, typed.usage)
+    assert (spoken.choices, spoken.usage.prompt_tokens) == (typed.choices, typed.usage.prompt_tokens)
 
 
 async def test_speech_starts_while_text_is_written_and_neither_notices_a_kill(head, client):

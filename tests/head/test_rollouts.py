@@ -5,7 +5,7 @@ import pytest
 from msgspec.structs import replace
 
 from omni_head.pipelines import Pipelines
-from omni_head.rollout.record import RECORD
+from omni_head.rollout.record import RECORD, Record
 from omni_head.rollout.trial import Trial
 from omni_head.rollout.values import RolloutOptions
 from omni_head.scheduling.rerouting import rerouted
@@ -16,6 +16,7 @@ from omni_pipeline.errors import Unavailable
 from omni_pipeline.settings import LORA, PAUSE, Lora, Pause, Setting, successor
 from omni_proto.v1 import coordinator_pb2 as pb
 from omni_wire import messages as wire
+from omni_wire.messages import Welcome
 from tests.head.script import Script, where
 
 
@@ -95,6 +96,27 @@ def test_heads_that_decide_at_once_agree_that_going_back_wins():
     for script, other in zip((first, second), reversed(served), strict=True):
         script.scheduler.catalog.merge_settings("test", other.settings)
     assert [(each.phase, each.record.reason) for each in served] == [("reverting", "it is bad")] * 2
+
+
+@pytest.mark.parametrize(("phase", "ending"), [("finishing", "done"), ("reverting", "reverted")])
+def test_pipelines_that_were_applied_together_end_alike_though_one_was_ahead(phase, ending):
+    script = Script(pool="shared")
+    scheduler, other = script.scheduler, replace(script.pipeline, name="other")
+    scheduler.catalog.write("other", Record(id=2, revision=2, phase="done", old=None, new=other))
+    later = [changed(each, max_concurrency=2) for each in (script.pipeline, other)]
+    scheduler.commands.apply(later, RolloutOptions(), 10)
+    served = scheduler.catalog.served
+    tuned = str(served["test"].new.pools["first"].id.version)
+    records = [pb.Replica(id=name, status=pb.STATUS_UP, stage_version=tuned * (name == "b")) for name in "ab"]
+    scheduler.snapshot("shared", records, script.now)
+    script.deliver()
+    for name in "ab":
+        script.say(name, Welcome(1, "continue", True, (), None))
+    reason = "it is bad" if phase == "reverting" else ""
+    scheduler.catalog.write("other", replace(served["other"].record, phase="replacing"))
+    scheduler.catalog.write("test", replace(served["test"].record, phase=phase, reason=reason))
+    script.wait(2, talking="ab")
+    assert [each.phase for each in served.values()] == [ending] * 2
 
 
 def test_a_record_in_a_later_format_changes_nothing(caplog):

@@ -66,13 +66,15 @@ async def test_each_tenant_has_its_own_voices_and_its_own_room(store, monkeypatc
 )
 async def test_a_name_that_cannot_be_an_uploads_never_reaches_the_store(name, honours):
     welcome = Welcome(1, "continue", True, (honours,), None, voices=("ryan",))
-    head = SimpleNamespace(welcome=lambda stage: welcome, voices=None)
+    head = SimpleNamespace(fleet=SimpleNamespace(welcome=lambda pool: welcome), voices=None)
     assert await voice_requests.uploaded_sample(head, VERSION, "t", STAGE, name) is None
 
 
 async def test_a_stage_with_no_voices_of_its_own_gets_no_unknown_name():
     welcome = Welcome(1, "continue", True, ("voice_sample",), None)
-    head = SimpleNamespace(welcome=lambda stage: welcome, voices=UploadedVoices(MemoryStore()))
+    head = SimpleNamespace(
+        fleet=SimpleNamespace(welcome=lambda pool: welcome), voices=UploadedVoices(MemoryStore())
+    )
     await head.voices.add("t", *voice("narrator"))
     with pytest.raises(InvalidRequest, match='did you mean "narrator"'):
         await voice_requests.uploaded_sample(head, VERSION, "t", STAGE, "narator")

@@ -7,11 +7,11 @@ phase, so any head may move a rollout on, and two that do so at once agree on th
 import hmac
 import zlib
 from collections.abc import Sequence
-from typing import Literal, get_args
+from typing import Literal
 
 import msgspec
 
-from omni_head.rollout.values import ENDED, Phase, RolloutOptions
+from omni_head.rollout.values import ENDED, PHASES, Phase, RolloutOptions
 from omni_pipeline.config.spec import Pipeline
 from omni_pipeline.errors import InvalidRequest
 from omni_pipeline.settings import Setting
@@ -23,7 +23,6 @@ RECORD, ADDED = "record", "added/"
 MAX_RECORD_BYTES = 1 << 20  # etcd takes 1.5 MiB.
 _MAX_UNPACKED_BYTES = 32 << 20
 _PHASE_SLOTS = 8
-_PHASES = get_args(Phase)
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True):
@@ -67,7 +66,7 @@ class RecordCodec:
     def encode(self, record: Record) -> Setting:
         packed = zlib.compress(msgspec.msgpack.encode(record))
         value = msgspec.json.encode(_Envelope(1, packed, self._signatures(packed))).decode()
-        return Setting(record.revision * _PHASE_SLOTS + _PHASES.index(record.phase), value)
+        return Setting(record.revision * _PHASE_SLOTS + PHASES.index(record.phase), value)
 
     def decode(self, setting: Setting) -> tuple[Record, bool]:
         """Also says whether every key has signed it. Raises ValueError if none has, or for another format."""

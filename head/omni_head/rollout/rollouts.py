@@ -10,7 +10,7 @@ from omni_head.rollout.commands import Commands
 from omni_head.rollout.record import Record
 from omni_head.rollout.served import ServedPipeline
 from omni_head.rollout.trial import Trial
-from omni_head.rollout.values import PROMOTION, Phase, Probe
+from omni_head.rollout.values import PHASES, PROMOTION, Phase, Probe
 from omni_pipeline.config.versions import PoolId
 
 log = logging.getLogger(__name__)
@@ -92,11 +92,15 @@ class Rollouts:
                     self._waits[served.name] = own, waiting_for
                 if waiting_for in (None, PROMOTION):
                     served.trial.restart_clock(now)
-            problems = (_problem(each, own, self.waiting_for(each), now) for each, own in group)
+            # Each record travels alone, so another head's step may have come for only some of the group.
+            last = min((own for _, own in group), key=lambda own: PHASES.index(own.phase))
+            behind = [(served, own) for served, own in group if own.phase == last.phase]
+            problems = [own.reason for _, own in self._commands.group_of(record) if last.phase != "reverting"]
+            problems += [_problem(each, own, self.waiting_for(each), now) or "" for each, own in group]
             if problem := next(filter(None, problems), None):
-                self.revert(record, problem)
-            elif not any(served.name in self._waits for served, _ in group):
-                for served, own in group:
+                self.revert(last, problem)
+            elif not any(served.name in self._waits for served, _ in behind):
+                for served, own in behind:
                     log.info('the rollout of "%s" is %s', served.name, _NEXT[own.phase])
                     self._commands.write(served.name, replace(own, phase=_NEXT[own.phase]))
 

@@ -1,7 +1,7 @@
 """What operators ask of a rollout, and what a head says about one. Nobody changes these values."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 import msgspec
 from msgspec import Meta
@@ -18,6 +18,7 @@ replacing: new replicas take the old ones' places, but the last old replica of e
 finishing: the new version gets every new request, and the old one finishes those that it has.
 reverting: the old version gets every new request, and the new one finishes those that it has.
 """
+PHASES: tuple[Phase, ...] = get_args(Phase)
 ENDED: tuple[Phase, ...] = ("reverted", "done")
 FIRST_ROLLOUT = 1
 """The id of one that only marks a running version as applied. Any other takes its place."""
