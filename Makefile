@@ -7,8 +7,8 @@ PROTOC = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Ipr
 ISOLATED = HF_HUB_OFFLINE=1 unshare --net --pid --mount-proc --kill-child \
 	sh -c 'ip link set lo up && "$$@"; exit' sh $(BIN)/python -m
 
-.PHONY: install demo lint proto pins simulate bench bench-against bench-routing bench-gpu test test-models test-browser \
-	test-faults test-install test-cluster test-monitoring test-docs test-calls test-ray test-vllm test-gpu
+.PHONY: install demo lint proto pins simulate bench bench-against bench-routing bench-gpu test test-engines test-models \
+	test-browser test-faults test-install test-cluster test-monitoring test-docs test-calls test-ray test-vllm test-gpu
 
 install: .venv/installed
 
@@ -26,9 +26,12 @@ demo: install
 test: install
 	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
+test-engines: install .venv-kokoro/installed
+	$(BIN)/pytest tests/listening tests/kokoro tests/text_models
+
 KERNEL_TESTS = $(wildcard tests/omni/test_*kernels.py tests/toolkit/test_*kernels.py)
-test-models: .venv-triton/installed .venv-qwen-tts/installed .venv-kokoro/installed
-	$(BIN)/pytest tests/listening tests/diffusion tests/kokoro tests/omni tests/text_models tests/toolkit tests/qwen3_tts tests/qwen3_omni \
+test-models: .venv-triton/installed .venv-qwen-tts/installed
+	$(BIN)/pytest tests/diffusion tests/omni tests/toolkit tests/qwen3_tts tests/qwen3_omni \
 		$(addprefix --ignore ,$(KERNEL_TESTS))
 	PYTHONPATH=.venv-triton TRITON_INTERPRET=1 $(BIN)/pytest $(KERNEL_TESTS)
 

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -6,6 +7,7 @@ from tests.cluster import Cluster
 
 # Several test processes share the cores, and threads that spin while they wait make every model slow.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+gc.set_threshold(20_000)  # Importing a model library is then faster.
 
 
 @pytest.fixture
@@ -20,3 +22,11 @@ def module_cluster(tmp_path_factory):
     cluster = Cluster(tmp_path_factory.mktemp("cluster"))
     yield cluster
     cluster.close()
+
+
+@pytest.fixture(scope="session")
+def one_torch_thread():
+    """A small model's operations are short. On busy cores, torch's threads mostly wait for each other."""
+    import torch
+
+    torch.set_num_threads(1)

@@ -1,6 +1,7 @@
 """omni-replica"""
 
 import asyncio
+import gc
 import logging
 import os
 import sys
@@ -80,6 +81,7 @@ def main(
     launcher_fd: int | None,
 ) -> None:
     """Serve one stage of PIPELINE, a file, a bundled name or a model, to any number of heads."""
+    gc.set_threshold(20_000)  # At the default, collections take a sixth of the time to import a model's code.
     supervisor = None if launcher_fd is None else Supervisor(launcher_fd)
     if supervisor:
         assignment = _with_code_to_run(supervisor.assignment)

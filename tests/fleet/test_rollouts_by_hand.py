@@ -95,7 +95,9 @@ async def test_a_head_that_applies_its_files_leaves_other_pipelines_rollouts_alo
             first.head.pipelines.apply(pipelines, RolloutOptions())
         assert await first.head.fleet.store_settings()
         addresses = first.head.coordinators.addresses
-        settings = Settings("none", coordinators=addresses, takes_added_pipelines=True, applies_at_start=RolloutOptions())
+        settings = Settings(
+            "none", coordinators=addresses, takes_added_pipelines=True, applies_at_start=RolloutOptions()
+        )
         async with deploy(read(own, "c"), settings) as second:
             pipelines = second.head.pipelines
             [wanted] = pipelines.started_with

@@ -2,4 +2,4 @@ from tests.cluster import ROOT
 
 MODEL = "onnx-community/Kokoro-82M-v1.0-ONNX"
 VOICES = ROOT / ".venv-kokoro" / "voices"
-"""`make test-models` fetches them."""
+"""`make test-engines` fetches them."""

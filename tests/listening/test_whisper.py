@@ -16,7 +16,7 @@ from tests.replica.driver import Driver
 from tests.sounds import RATE, joined, silence
 
 QUESTION = audio.decode(SPOKEN_QUESTION.read_bytes(), RATE, param="file").samples
-SPANISH_FILE = Path(__file__).parent.parent / "replica/recordings/spanish.flac"
+SPANISH_FILE = Path(__file__).parent / "recordings/spanish.flac"
 ASKED = "How far away is the sun?"
 
 

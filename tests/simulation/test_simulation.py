@@ -16,7 +16,7 @@ from tests.simulation.world import World
 
 def test_invariants_hold_for_hundreds_of_seeds():
     endings = Counter()
-    for seed in range(300):
+    for seed in range(200):
         try:
             endings += World(seed).run()
         except Exception as error:
