@@ -18,7 +18,7 @@ from omni_pipeline.config.sources import SPOKEN_QUESTION
 from omni_replica import Request
 from omni_replica.cli import main as replica_command
 from omni_runtime.pipelines import load_pipeline
-from tests.cluster import Head, counting, custom, free_port, synthetic, until
+from tests.cluster import ROOT, Head, counting, custom, free_port, synthetic, until
 from tests.docs.manual import BLOCKS, FOUND, Block, block, follow
 from tests.responses.fleet import FILM
 from tests.sounds import RATE, joined, silence, tone
@@ -67,6 +67,7 @@ VIDEO = block("videos", "create_and_poll")
 TRANSCRIBE, SUBTITLES, FOLDER = (block("transcription", each) for each in ("name: tr", "cues", "--input"))
 LOUDNESS = block("writing-a-stage", "class Loudness")
 TOOL_CALL = block("engines", "get_weather")
+FAN_OUT = block("pipeline-file", "fan out and join")
 ENTRY_POINT = block("adding-a-model", "entry-points")
 FRAGMENTS = {
     block("engines", "task: speech"): "name: a\nstages:\n",
@@ -350,6 +351,13 @@ def test_a_piece_of_a_pipeline_file_loads(fragment, tmp_path):
     engine = "  engine: synthetic\n" if fragment.page == "payloads" else ""
     (file := tmp_path / "a.yaml").write_text(FRAGMENTS[fragment] + fragment.text + engine)
     assert load_pipeline(str(file)).stages
+
+
+def test_the_fan_out_fragment_is_the_example_file():
+    """tests/fleet/test_commands.py runs that file."""
+    file = ROOT / "examples/pipeline.yaml"
+    assert FAN_OUT.text == file.read_text()
+    assert load_pipeline(str(file)).stage("report").inputs == ("shout", "count")
 
 
 def test_the_entry_point_is_real():
