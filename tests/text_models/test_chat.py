@@ -210,6 +210,10 @@ async def test_penalties_bias_and_logprobs_follow_their_definitions(plain):
     )
 
 
+def names(group, count):
+    return [f"{group}_{n}" for n in range(count)]
+
+
 def chain(length):
     steps = {f"d{n}": {"type": "array", "items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(length)}
     return {"$defs": steps | {f"d{length}": {"type": "null"}}, "$ref": "#/$defs/d0"}
@@ -226,6 +230,11 @@ def chain(length):
         ({"response_format": in_schema({"enum": list(range(100_000))})}, "512 KiB"),
         ({"response_format": in_schema(chain(1900))}, "too many definitions"),
         ({"response_format": in_schema({"properties": {str(n): {} for n in range(3000)}})}, "2000 keys"),
+        ({"response_format": in_schema({"required": names(0, 40_000)})}, "5000 properties"),
+        (
+            {"response_format": in_schema({"allOf": [{"required": names(n, 1900)} for n in range(20)]})},
+            "5000 properties",
+        ),
         ({"tools": ({"type": "function"},)}, "tools[0]"),
         ({"tools": (WEATHER, WEATHER)}, "two are named"),
         ({"tool_choice": "required"}, 'needs "tools"'),
