@@ -235,6 +235,14 @@ def chain(length):
             {"response_format": in_schema({"allOf": [{"required": names(n, 1900)} for n in range(20)]})},
             "5000 properties",
         ),
+        (
+            {
+                "response_format": in_schema(
+                    {"type": "string", "allOf": [{"pattern": f"a{n}"} for n in range(30)]}
+                )
+            },
+            "too complex",
+        ),
         ({"tools": ({"type": "function"},)}, "tools[0]"),
         ({"tools": (WEATHER, WEATHER)}, "two are named"),
         ({"tool_choice": "required"}, 'needs "tools"'),

@@ -10,6 +10,7 @@ from llguidance import LLMatcher, LLParserLimits
 
 from omni_pipeline import InvalidRequest, SamplingParams
 from omni_replica.engines.transformers.answer import THINK_CLOSING, THINK_OPENING, Thinking
+from omni_replica.engines.transformers.schema_trial import MAX_CPU_S, compiles_within_limits
 from omni_replica.engines.transformers.tools import CallFormat, Tool, ToolChoice
 from omni_replica.engines.transformers.vocabulary import Vocabulary
 
@@ -89,6 +90,9 @@ def compile_grammar(
         start = f"{thought} {start}" if thinking == "open" else f"({opening} {thought})? {start}"
     if schema is not None and choice:  # So that a mistake in it is not blamed on the tools.
         compile_grammar(vocabulary, schema, None, calls, "none")
+    if not compiles_within_limits(msgspec.json.encode(lark.schemas)):
+        problem = f"the schema is too complex: compiling it takes over {MAX_CPU_S} s, or too much memory"
+        raise InvalidRequest(f"{param}: {problem}", param=param)
     return Matcher(vocabulary, lark.grammar(start), param)
 
 
@@ -124,11 +128,11 @@ class _Lark:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._rules = [r"TEXT: /(.|\n)*/"]
-        self._schemas: list[dict[str, Any]] = []
+        self.schemas: list[dict[str, Any]] = []
 
     def grammar(self, start: str) -> str:
         main = {"name": "main", "lark_grammar": "\n".join([f"start: {start}", *self._rules])}
-        return msgspec.json.encode({"grammars": [main, *self._schemas]}).decode()
+        return msgspec.json.encode({"grammars": [main, *self.schemas]}).decode()
 
     def rule(self, expression: str, options: str = "") -> str:
         name = f"rule_{len(self._rules)}"
@@ -145,8 +149,8 @@ class _Lark:
         return " ".join([head, *map(_terminal, rest)])
 
     def json(self, schema: Schema, **options: bool) -> str:
-        name = f"schema_{len(self._schemas)}"
-        self._schemas.append({"name": name, "json_schema": schema | {"x-guidance": _LAYOUT | options}})
+        name = f"schema_{len(self.schemas)}"
+        self.schemas.append({"name": name, "json_schema": schema | {"x-guidance": _LAYOUT | options}})
         return f"@{name}"
 
 
