@@ -61,8 +61,8 @@ class Head:
         self.has_background_work: Callable[[], bool] = lambda: False
         """A drain also waits while this holds."""
         self._has_stopped = False
-        self._loop = asyncio.get_running_loop()
-        self.now = self._loop.time
+        self.loop = asyncio.get_running_loop()
+        self.now = self.loop.time
         keys = coordinators.credentials.keys
         signing_keys = [each.derive("applied pipelines") for each in (keys, keys and keys.second) if each]
         self._scheduler = Scheduler(pipelines, Random(), signing_keys)
@@ -91,7 +91,7 @@ class Head:
         self._next_for_room = asyncio.Lock()
         self._changes, self._pipelines_changed = self._catalog.changes, asyncio.Event()
         self._flush_is_due = False
-        self._timer = self._loop.call_later(0, self._tick)
+        self._timer = self.loop.call_later(0, self._tick)
 
     # Requests. `Reply` is the only user of these.
 
@@ -243,7 +243,7 @@ class Head:
         while not condition():
             if self._has_stopped:
                 raise Unavailable("this head has shut down")
-            met = self._loop.create_future()
+            met = self.loop.create_future()
             self._conditions[met] = condition
             try:
                 await met
@@ -299,7 +299,7 @@ class Head:
         self._flush_soon()
 
     def _tick(self) -> None:
-        self._timer = self._loop.call_later(self.heartbeat_s, self._tick)
+        self._timer = self.loop.call_later(self.heartbeat_s, self._tick)
         self._scheduler.tick(self.now())
         self._flush()
         self.recorder.catch_up()
@@ -309,7 +309,7 @@ class Head:
         """All that one turn of the loop has for a replica then goes in one frame."""
         if not self._flush_is_due:
             self._flush_is_due = True
-            self._loop.call_soon(self._flush)
+            self.loop.call_soon(self._flush)
 
     def _flush(self) -> None:
         self._flush_is_due = False

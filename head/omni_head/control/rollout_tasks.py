@@ -30,7 +30,8 @@ async def probe_new_versions(head: Head) -> None:
     await head.until(lambda: head.fleet.has_met_replicas)
     async with asyncio.TaskGroup() as tasks:
         while True:
-            await head.until(lambda: not head.pipelines.is_settled or bool(running))
+            if head.pipelines.is_settled and not running:
+                await head.pipelines_changed(head.pipelines.changes)
             probes = due()
             for key in running.keys() - probes.keys():
                 running.pop(key).cancel()

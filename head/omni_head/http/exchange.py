@@ -110,8 +110,7 @@ class Exchange:
 
     def close(self) -> None:
         if self.stream:
-            self.stream.stop_comments()
-            self.stream.before_headers = None  # It refers to this exchange, which would be a cycle.
+            self.stream.close()
         self.reply.close()
 
     def _hang_up_if_stuck(self) -> None:

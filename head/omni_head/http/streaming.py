@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from typing import Any
@@ -40,10 +41,14 @@ class Stream:
         self.writer = Writer(http, self.response)
         self.before_headers: Callable[[web.StreamResponse], None] | None = None
         self._http, self._reply, self._request_id = http, reply, request_id
-        self._loop = asyncio.get_running_loop()
+        self._loop = reply.head.loop
         self._is_of_events = content_type == EVENTS
-        self._comment_due_at = self._loop.time() + FIRST_COMMENT_S
-        self._timer = self._loop.call_later(FIRST_COMMENT_S, self._keep_alive) if self._is_of_events else None
+        self._written_at = self._loop.time()
+        self._comment_due_at = 0 if self._is_of_events else math.inf
+        """The earliest time for the next comment, however long ago the last write was."""
+        self._cut_off_at = math.inf
+        # One timer serves both times, since a second would add 3% to the cost of a small request.
+        self._timer = self._loop.call_later(FIRST_COMMENT_S, self._on_timer)
         self._commenting: asyncio.Task[None] | None = None
 
     async def send(
@@ -59,34 +64,44 @@ class Stream:
         """
         async with aclosing(pieces):
             first = await anext(pieces, None)
+            self._cut_off_at = self._reply.deadline + LAST_WRITE_S
+            if self._cut_off_at < self._loop.time() + FIRST_COMMENT_S:
+                self._timer.cancel()
+                self._on_timer()
             try:
-                async with asyncio.timeout_at(self._reply.deadline + LAST_WRITE_S):
-                    if self.before_headers:
-                        self.before_headers(self.response)
-                    await self.response.prepare(self._http)
-                    if render:
-                        self._reply.relay_with(lambda: self._relay(render))
-                    await self._send_from(first, pieces)
+                if self.before_headers:
+                    self.before_headers(self.response)
+                await self.response.prepare(self._http)
+                if render:
+                    self._reply.relay_with(lambda: self._relay(render))
+                await self._send_from(first, pieces)
             except Exception as error:
-                if not isinstance(error, ConnectionError):
-                    # The error's message is not logged, because it may quote the prompt.
-                    kind, extra = type(error).__name__, about(self._request_id)
-                    log.warning("request %s was cut off by %s", self._request_id, kind, extra=extra)
-                self.writer.abort()
+                self._cut_off(type(error))
         return self.response
 
     async def send_error(self, error: Exception) -> web.StreamResponse:
         """Sends an error as the only event, when a keep-alive comment has already sent status 200."""
-        self.stop_comments()
+        self._stop_comments()
         with suppress(ConnectionError):
             await self.response.write_eof(self._error_event(error))
         return self.response
 
-    def stop_comments(self) -> None:
-        if self._timer:
-            self._timer.cancel()
+    def close(self) -> None:
+        self._timer.cancel()
+        self._stop_comments()
+        self.before_headers = None  # It may refer to this stream, which would be a cycle.
+
+    def _stop_comments(self) -> None:
+        self._comment_due_at = math.inf
         if self._commenting:
             self._commenting.cancel()
+
+    def _cut_off(self, cause: type[Exception]) -> None:
+        """Closes the connection, which cancels the handler. An error's message might quote the prompt."""
+        if not issubclass(cause, ConnectionError):
+            request_id = self._request_id
+            log.warning("request %s was cut off by %s", request_id, cause.__name__, extra=about(request_id))
+        self.writer.abort()
 
     async def _send_from(self, piece: bytes | None, pieces: AsyncGenerator[bytes, None]) -> None:
         unsent = b""
@@ -96,13 +111,13 @@ class Stream:
                 # After the jobs' end, the rest can go in one write.
                 if unsent and not (self._reply.has_ended and self._reply.has_jobs):
                     await self.writer.write(unsent)
-                    unsent, self._comment_due_at = b"", self._loop.time() + FIRST_COMMENT_S
+                    unsent, self._written_at = b"", self._loop.time()
                 piece = await anext(pieces, None)
         except Exception as error:
             if not self._is_of_events or isinstance(error, ConnectionError):
                 raise
             unsent += self._error_event(error)
-        self.stop_comments()
+        self._stop_comments()
         await self.writer.finish(unsent)
 
     def _relay(self, render: Render) -> bool:
@@ -114,17 +129,22 @@ class Stream:
             return False
         if data := b"".join(map(render, self._reply.take())):
             self.writer.write_now(data)
-            self._comment_due_at = self._loop.time() + FIRST_COMMENT_S
+            self._written_at = self._loop.time()
         return True
 
-    def _keep_alive(self) -> None:
+    def _on_timer(self) -> None:
         now = self._loop.time()
-        if now >= self._comment_due_at:
-            self._comment_due_at = now + LATER_COMMENTS_S
+        if now >= self._cut_off_at:
+            self._cut_off(TimeoutError)
+            return
+        comment_at = max(self._comment_due_at, self._written_at + FIRST_COMMENT_S)
+        if now >= comment_at:
+            comment_at = self._comment_due_at = now + LATER_COMMENTS_S
             # No comment is needed while earlier bytes are still waiting to be sent.
             if not self.writer.is_behind:
                 self._commenting = asyncio.create_task(self._write_comment())
-        self._timer = self._loop.call_later(self._comment_due_at - now, self._keep_alive)
+        due_at = min(comment_at, self._cut_off_at, now + FIRST_COMMENT_S)
+        self._timer = self._loop.call_later(due_at - now, self._on_timer)
 
     async def _write_comment(self) -> None:
         with suppress(ConnectionError):

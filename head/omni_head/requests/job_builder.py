@@ -74,8 +74,7 @@ class JobBuilder:
             playback,
             tenant=tenant,
         )
-        names_a_voice = params and any(each.voice or each.voice_sample for each in params.values())
-        return with_speaker(job, self.pipeline, self.welcome) if names_a_voice else job
+        return with_speaker(job, self.pipeline, self.welcome) if job.names_a_voice else job
 
     def welcome(self, stage: StageSpec) -> Welcome | None:
         return self.head.fleet.welcome(self.version.pools[stage.name])

@@ -260,7 +260,7 @@ class Reply:
             self.on_drop()
 
     def _news(self) -> asyncio.Future[None]:
-        self._waiter = asyncio.get_running_loop().create_future()
+        self._waiter = self.head.loop.create_future()
         return self._waiter
 
 

@@ -30,7 +30,7 @@ async def start(
         await reply.check_limits(jobs[0])
     if jobs[0].prompt.messages and _has_earlier_audio(jobs[0]):
         jobs = tuple([await _with_audio_transcribed(reply, job, wait_for_room) for job in jobs])
-    if jobs[0].params and voices.names_a_voice(jobs[0]):
+    if jobs[0].names_a_voice:
         jobs = tuple([await voices.with_uploaded_voice(reply.head, job) for job in jobs])
     if n > 1:
         _check_copies(jobs, n)

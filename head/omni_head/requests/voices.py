@@ -163,10 +163,6 @@ async def uploaded_sample(
     return sample
 
 
-def names_a_voice(job: Job) -> bool:
-    return any(params.voice or params.voice_sample for params in job.params.values())
-
-
 async def with_uploaded_voice(head: Head, job: Job) -> Job:
     """Replaces an upload's name with its recording, which then reaches any replica with the request.
 

@@ -45,6 +45,13 @@ class Job(msgspec.Struct, frozen=True, gc=False):
     is_probe: bool = False
     """A rollout's test request. It is in no caller's figures, and on no bill."""
 
+    @property
+    def names_a_voice(self) -> bool:
+        for params in self.params.values():  # noqa: SIM110 (a generator takes several times as long)
+            if params.voice or params.voice_sample:
+                return True
+        return False
+
 
 class Delivery(msgspec.Struct, frozen=True, gc=False):
     """What is new from one stage of one job."""
