@@ -93,3 +93,14 @@ async def test_tokens_that_have_no_text_do_not_put_comments_off(head):
         "POST", f"{head.url}/v1/completions", json=body, version=aiohttp.HttpVersion10
     ) as response:
         await asyncio.wait_for(response.content.readuntil(streaming.COMMENT), 60)
+
+
+@pytest.mark.parametrize("first_comment_s", [0.05, 3600])
+async def test_a_stream_that_outlasts_its_time_to_be_read_is_cut_off(head, monkeypatch, first_comment_s):
+    monkeypatch.setattr(streaming, "FIRST_COMMENT_S", first_comment_s)
+    monkeypatch.setattr(streaming, "LAST_WRITE_S", 0.3 - 600)
+    with pytest.raises((aiohttp.ClientPayloadError, aiohttp.ClientConnectionError)):
+        await head.stream(50, timeout_s=600)
+    monkeypatch.setattr(streaming, "LAST_WRITE_S", 10)
+    head.hold.unlink()
+    assert await head.stream(3).whole() == counting(3), "its slot was not freed"
