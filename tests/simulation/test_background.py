@@ -27,6 +27,11 @@ def test_invariants_hold_for_hundreds_of_seeds():
     assert {"whole", "cancelled", "deleted", "not resumable", "version gone", "struck out"} <= set(endings)
 
 
+@pytest.mark.parametrize("seed", [159462, 192814])
+def test_a_draining_head_finishes_a_cancel(seed):
+    assert JobWorld(seed).run()["cancelled"] == 1
+
+
 def test_a_seed_repeats_exactly():
     first, second = JobWorld(7), JobWorld(7)
     assert (first.run(), first.random.random()) == (second.run(), second.random.random())

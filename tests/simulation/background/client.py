@@ -107,10 +107,13 @@ class Client:
             self._reader_head = None
 
     async def _cancel(self, head):
+        head.cancels += 1
         try:
             self.cancelled_as = (await head.runner.archive.cancel(self.place)).end
         except OmniError:
             return
+        finally:
+            head.cancels -= 1
         head.runner.stop(self.place)
 
     async def _delete(self, head):

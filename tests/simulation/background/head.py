@@ -35,6 +35,7 @@ class JobHead(Head):
         self.membership.heartbeat_s, self.membership.large_fleet = 1, 0  # Idle links then cost little.
         self.release, self.store = world.release, StoreClient(world.job_store, self)
         self.works, self._waiters = {}, {}
+        self.cancels = 0  # A real head lets its HTTP handlers finish before it exits.
         self.runner = Runner(self, takes_over=True)
 
     def flush(self):
@@ -43,7 +44,8 @@ class JobHead(Head):
         for ticket in woken:
             if work := self.works.get(ticket):
                 self.runner.note_news(work.place)
-        if self.runner.is_leaving and not (self.runner.jobs or self.runner.successor.is_taking or self.works):
+        is_busy = self.runner.jobs or self.runner.successor.is_taking or self.works or self.cancels
+        if self.runner.is_leaving and not is_busy:
             self.kill()
 
     # Host
