@@ -47,7 +47,8 @@ async def test_the_variables_of_a_kubernetes_service_are_not_taken_for_options(c
 
 
 async def test_check_describes_a_good_pipeline_and_points_into_a_bad_one(cluster):
-    good = await cluster.finish("omni-head", "check", "voice")
+    good = cluster.start("omni-head", "check", "voice")
+    await until(lambda: good.poll() is not None, patience_s=300)  # It imports torch and transformers.
     assert good.returncode == 0
     assert "openai/whisper-tiny" in good.log
 

@@ -18,7 +18,7 @@ async def one_survives(head):
 
 
 async def test_a_kill_in_any_stage_loses_nothing_and_redoes_only_that_stage(cluster):
-    stages = [synthetic("a", token_ms=5), synthetic("b"), synthetic("c", payload_mib=0.1)]
+    stages = [synthetic("a", token_ms=12), synthetic("b"), synthetic("c", payload_mib=0.1)]
     head = await cluster.head(cluster.pipeline(*(stage | {"num_replicas": 2} for stage in stages)), up=6)
     for name in "abc":
         streams = await head.flowing(16, 300)
