@@ -65,7 +65,7 @@ def test_a_playlist_cannot_read_a_local_file(tmp_path, monkeypatch):
 
 
 def test_audio_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(audio, "MAX_INPUT_SECONDS", 0.5)
+    monkeypatch.setattr(audio.decoding, "MAX_INPUT_SECONDS", 0.5)
     with pytest.raises(InvalidRequest, match="s long"):
         audio.decode(audio.encode(TONE, "flac"), 16_000, param="file")
 
@@ -134,7 +134,7 @@ def refused_before_decoding(file, **arguments):
 
 @pytest.fixture
 def every_step_is_reported(monkeypatch):
-    monkeypatch.setattr(audio, "_PROGRESS_BYTES", 0)
+    monkeypatch.setattr(audio.decoding, "_PROGRESS_BYTES", 0)
 
 
 @pytest.mark.parametrize("kind", ["ogg", "webm, live", "mp3", "m4a", "flac, piped", "wav, length 0"])
@@ -142,7 +142,7 @@ def test_a_long_recording_is_refused_from_its_packets(kind, monkeypatch, every_s
     file = RECORDINGS[kind](LONG_TONE)
     assert refused_before_decoding(file, earlier_s=audio.MAX_INPUT_SECONDS - 3)
     seconds = audio.decode(file, 16_000, param="file").seconds
-    monkeypatch.setattr(audio, "MAX_INPUT_SECONDS", seconds + 0.001)
+    monkeypatch.setattr(audio.decoding, "MAX_INPUT_SECONDS", seconds + 0.001)
     assert audio.decode(file, 16_000, param="file").seconds == seconds
 
 
@@ -157,13 +157,13 @@ def with_false_durations(factor):
 def test_false_durations_neither_refuse_a_short_file_nor_admit_a_long_one(
     monkeypatch, every_step_is_reported
 ):
-    monkeypatch.setattr(audio, "MAX_INPUT_SECONDS", 13)
+    monkeypatch.setattr(audio.decoding, "MAX_INPUT_SECONDS", 13)
     assert audio.decode(with_false_durations(1000), 16_000, param="file").seconds == pytest.approx(
         12, abs=0.2
     )
-    monkeypatch.setattr(audio, "MAX_INPUT_SECONDS", 5)
+    monkeypatch.setattr(audio.decoding, "MAX_INPUT_SECONDS", 5)
     assert refused_before_decoding(with_false_durations(0.01))
-    monkeypatch.setattr(audio, "MAX_INPUT_SECONDS", 11.5)
+    monkeypatch.setattr(audio.decoding, "MAX_INPUT_SECONDS", 11.5)
     assert not refused_before_decoding(with_false_durations(0.01))
 
 

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from omni_head.requests.validation import FrozenStrict
 from omni_pipeline import Audio
-from omni_pipeline.media import filters
-from omni_pipeline.media.audio import reduce_noise, resample, to_frame
+from omni_pipeline.media.audio.filters import FilterChain, reduce_noise, resample, resampler, to_frame
 
 _PCM_RATE = 24_000
 _G711_RATE = 8000
@@ -85,7 +84,7 @@ class OutputEncoder:
     def __init__(self, format: AudioFormat) -> None:
         self._codec = cast(av.AudioCodecContext, av.CodecContext.create(_CODECS[format.type], "w"))
         self._codec.sample_rate, self._codec.layout, self._codec.format = format.sample_rate, "mono", "s16"
-        self._resampler: filters.FilterChain | None = None
+        self._resampler: FilterChain | None = None
         self._input_rate = 0
 
     def write(self, audio: Audio) -> bytes:
@@ -93,7 +92,7 @@ class OutputEncoder:
             return b""
         earlier = self.finish() if audio.sample_rate != self._input_rate else b""
         if self._resampler is None:
-            self._resampler = filters.resampler("s16", self._codec.sample_rate)
+            self._resampler = resampler("s16", self._codec.sample_rate)
             self._input_rate = audio.sample_rate
         return earlier + self._encode(self._resampler.push(to_frame(audio)))
 

@@ -10,7 +10,7 @@ from aiortc import MediaStreamTrack
 from aiortc.mediastreams import MediaStreamError
 
 from omni_head.calls.webrtc.playout import BYTES_PER_MS, FRAME_BYTES, FRAME_MS, SAMPLE_RATE
-from omni_pipeline.media.filters import resampler
+from omni_pipeline.media.audio.filters import resampler
 
 _FRAME_S = FRAME_MS / 1000
 _BIT_RATE = 40_000

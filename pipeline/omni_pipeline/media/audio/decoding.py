@@ -1,13 +1,11 @@
-"""Decodes and encodes audio files, through FFmpeg. These calls block: keep them off an event loop."""
+"""Decodes audio files that callers send, in short steps and within limits."""
 
 import io
 import math
-import struct
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from fractions import Fraction
 from functools import reduce
 from itertools import islice
 from types import SimpleNamespace
@@ -15,15 +13,11 @@ from typing import Any, BinaryIO, NamedTuple
 
 import av
 import av.container
-import av.filter
 import numpy as np
 
-from omni_pipeline.chunk import MAX_INPUT_SECONDS as MAX_INPUT_SECONDS
-from omni_pipeline.chunk import OUTPUT_RATE as OUTPUT_RATE
-from omni_pipeline.chunk import SAMPLE_BYTES, Audio
+from omni_pipeline.chunk import MAX_INPUT_SECONDS, Audio
 from omni_pipeline.errors import InvalidRequest
-from omni_pipeline.formats import wav
-from omni_pipeline.media import filters
+from omni_pipeline.media.audio.filters import resampler
 from omni_pipeline.media.spool import SpooledAudio, SpoolFile
 
 _MAX_UNSPOOLED_BYTES = 8 << 20  # About two minutes at 16 kHz.
@@ -55,18 +49,6 @@ _INPUT_OPTIONS = {
 }
 # Without this, PyAV 18 refuses a file whose tags are not UTF-8. PyAV 19 takes no such argument.
 _ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
-_MUXER_OPTIONS = {
-    "mp3": {"write_xing": "0"},  # That header is filled in last, when a stream has already sent it.
-    "opus": {"page_duration": "100000"},  # In microseconds. By default, a whole second is held back.
-}
-_OUTPUT_CODECS = {
-    "mp3": ("mp3", "libmp3lame"),
-    "opus": ("ogg", "libopus"),
-    "aac": ("adts", "aac"),
-    "flac": ("flac", "flac"),
-}
-_WAV_FLOAT = 3
-_LENGTH_IN_HEADER = ("wav", "flac")
 
 
 def decode(
@@ -244,21 +226,17 @@ def _decode_packets(container: av.container.InputContainer, limit: _Limit) -> It
 
 def _to_mono_pcm(packets: Iterator[list[av.AudioFrame]], sample_rate: int) -> Iterator[bytes]:
     """Resamples and mixes many frames at a time. Doing so for each would cost more than decoding it."""
-    shape, queue, resampler = None, av.AudioFifo(), filters.resampler("flt", sample_rate)
+    shape, queue, chain = None, av.AudioFifo(), resampler("flt", sample_rate)
 
     def convert_queue(*, is_end: bool) -> bytes:
-        frames = resampler.push(block) if (block := queue.read()) else []
-        return b"".join(map(_mix_to_mono, frames + resampler.push(None) if is_end else frames))
+        frames = chain.push(block) if (block := queue.read()) else []
+        return b"".join(map(_mix_to_mono, frames + chain.push(None) if is_end else frames))
 
     for count, frames in enumerate(packets, 1):
         for frame in frames:
             if _shape(frame) != shape:  # Files that were joined may differ in sample rate or channels.
                 yield convert_queue(is_end=True)
-                shape, queue, resampler = (
-                    _shape(frame),
-                    av.AudioFifo(),
-                    filters.resampler("flt", sample_rate),
-                )
+                shape, queue, chain = _shape(frame), av.AudioFifo(), resampler("flt", sample_rate)
             frame.pts = None  # Otherwise the queue refuses a gap in the timestamps.
             queue.write(frame)
             if queue.samples >= _STEP_S * frame.sample_rate:
@@ -286,120 +264,3 @@ def _mix_to_mono(frame: av.AudioFrame) -> bytes:
         is_cancelled = np.repeat(apart > _CANCELLATION_RATIO * together, _CANCELLATION_WINDOW)
         mixed = np.where(is_cancelled[: frame.samples], difference, mixed)
     return bytes(mixed.data)
-
-
-def change_speed(audio: Audio, speed: float) -> Audio:
-    """Keeps the pitch. `speed` is from 0.25 to 4."""
-    if speed == 1:
-        return audio
-    half = ("atempo", str(speed**0.5))  # One works well from 0.5 to 2.
-    return Audio(_filter(audio, filters.FilterChain(half, half)), audio.sample_rate)
-
-
-def reduce_noise(audio: Audio) -> Audio:
-    """Lowers steady noise, such as hiss or a fan. Keeps the length."""
-    samples, rate = audio.samples, audio.sample_rate
-    delay = rate // 80 * 2  # The filter's: two steps of 12.5 ms.
-    if len(samples) < delay:
-        return audio
-    # The quietest parts show the noise. The filter's own tracking takes longer to find it than a turn lasts.
-    powers = np.square(samples[: len(samples) // delay * delay]).reshape(-1, delay).mean(axis=1)
-    floor_db = np.clip(10 * np.log10(np.percentile(powers, 10) + 1e-12), -80, -20)
-    padded = Audio.from_samples(np.pad(samples, (0, delay)), rate)
-    chain = filters.FilterChain(("afftdn", f"noise_reduction=12:noise_floor={floor_db:.1f}"))
-    return Audio(_filter(padded, chain)[delay * SAMPLE_BYTES :], rate)
-
-
-def _filter(audio: Audio, chain: filters.FilterChain) -> bytes:
-    return _bytes([*chain.push(to_frame(audio)), *chain.push(None)])
-
-
-def resample(audio: Audio, sample_rate: int) -> Audio:
-    if audio.sample_rate == sample_rate or not audio.pcm:
-        return Audio(audio.pcm, sample_rate)
-    return Audio(_filter(audio, filters.resampler("flt", sample_rate)), sample_rate)
-
-
-class Encoder:
-    """Encodes one file at OUTPUT_RATE. The file is everything that `write` returns, then `finish`'s result.
-
-    `format` is wav, pcm (16 bits, no header), mp3, opus, aac or flac. The header of a wav or
-    flac file holds its length, so `finish` returns the whole of those.
-    """
-
-    def __init__(self, format: str) -> None:
-        self._format = format
-        self._resampler = filters.resampler("s16", OUTPUT_RATE)
-        self._input_rate = OUTPUT_RATE
-        self._samples = 0
-        self._file = io.BytesIO()
-        self._handed_out = 0
-        self._container = None
-        if format in _OUTPUT_CODECS:
-            container, codec = _OUTPUT_CODECS[format]
-            self._container = av.open(self._file, "w", format=container, options=_MUXER_OPTIONS.get(format))
-            self._container.add_stream(codec, rate=OUTPUT_RATE, layout="mono")
-
-    def write(self, audio: Audio) -> bytes:
-        if audio.pcm:
-            self._input_rate = audio.sample_rate
-            self._encode(self._resampler.push(to_frame(audio)))
-        return b"" if self._format in _LENGTH_IN_HEADER else self._new_bytes()
-
-    def finish(self) -> bytes:
-        if self._container and not self._samples:  # Players do not recognise a file with no frames.
-            self._encode(self._resampler.push(to_frame(self._silence())))
-        self._encode(self._resampler.push(None))
-        if self._container:
-            self._container.start_encoding()
-            self._container.mux(self._container.streams.audio[0].encode(None))
-            self._container.close()
-        return wav.from_pcm16(self._new_bytes(), OUTPUT_RATE) if self._format == "wav" else self._new_bytes()
-
-    def _silence(self) -> Audio:
-        return Audio(bytes(SAMPLE_BYTES * self._input_rate // 10), self._input_rate)
-
-    def _encode(self, frames: list[av.AudioFrame]) -> None:
-        if self._container is None:
-            self._file.write(_bytes(frames))
-            return
-        for frame in frames:
-            frame.pts, frame.time_base = self._samples, Fraction(1, OUTPUT_RATE)
-            self._samples += frame.samples
-            self._container.mux(self._container.streams.audio[0].encode(frame))
-
-    def _new_bytes(self) -> bytes:
-        with self._file.getbuffer() as written:
-            fresh = bytes(written[self._handed_out :])
-        self._handed_out += len(fresh)
-        return fresh
-
-
-def encode(audio: Audio | None, format: str) -> bytes:
-    """A whole file. With no audio, it has no samples, or as little silence as players need."""
-    encoder = Encoder(format)
-    return (encoder.write(audio) if audio else b"") + encoder.finish()
-
-
-def to_float_wav(audio: Audio) -> bytes:
-    """A WAV file with the float samples unchanged. The wave module cannot write that format."""
-    rate, size = audio.sample_rate, len(audio.pcm)
-    layout = struct.pack(
-        "<4sIHHIIHH", b"fmt ", 16, _WAV_FLOAT, 1, rate, rate * SAMPLE_BYTES, SAMPLE_BYTES, 32
-    )
-    return (
-        struct.pack("<4sI4s", b"RIFF", 36 + size, b"WAVE")
-        + layout
-        + struct.pack("<4sI", b"data", size)
-        + audio.pcm
-    )
-
-
-def to_frame(audio: Audio) -> av.AudioFrame:
-    frame = av.AudioFrame.from_ndarray(audio.samples[np.newaxis], format="flt", layout="mono")
-    frame.sample_rate = audio.sample_rate
-    return frame
-
-
-def _bytes(frames: Iterable[av.AudioFrame]) -> bytes:
-    return b"".join(frame.to_ndarray().tobytes() for frame in frames)
