@@ -38,7 +38,6 @@ log = logging.getLogger(__name__)
 MAX_HEADS = 1024
 _IDLE_TICK_S = 1.0
 
-
 _NewAttempt = wire.Submit | wire.Reserve
 Outcomes = Mapping[str, wire.Outcome]
 
@@ -92,6 +91,31 @@ class Admission:
     def tick_interval(self) -> float:
         return min((peer.hello.heartbeat_s for peer in self.peers.values()), default=_IDLE_TICK_S)
 
+    def tick(self, now: float) -> None:
+        """Call it every `tick_interval`. It sends heartbeats and enforces the timeouts."""
+        missed = self._pauses.missed(now, self.tick_interval)
+        for peer in list(self.peers.values()):
+            peer.session.heard_at = min(now, peer.session.heard_at + missed)
+            if now - peer.session.heard_at > peer.hello.patience_s:
+                self._give_up_on(peer, f"it has been silent for {peer.hello.patience_s:g} s", now)
+            elif peer.running or peer.reserved or not peer.last_ping.may_rest or self._has_news_for(peer):
+                self._to_flush[peer] = None
+        if self._shares.free_unused(now):
+            self._tell_every_head()
+        for slot in self._stopping if missed else ():
+            self._stopping[slot] += missed
+        oldest = next(iter(self._stopping.values()), now)
+        if now - oldest > self._stall_timeout_s and not self.has_failed:
+            log.error(
+                "leaving: stage code still runs %g s after its request was aborted", self._stall_timeout_s
+            )
+            self.has_failed = True
+            self.drain(now)
+        if self.phase == "draining" and now >= self._drain_deadline:
+            self.hand_over(now)
+
+    # Sessions with heads
+
     def receive(self, name: bytes, data: bytes, now: float) -> None:
         peer = self.peers.get(name)
         session = peer.session if peer else Session(TO_HEAD, TO_REPLICA, now)
@@ -116,162 +140,9 @@ class Admission:
             else:
                 self._count_dropped_frame("stale")
 
-    def report(self, reports: Iterable[Report], now: float) -> None:
-        """Takes in what the runner has reported, in order."""
-        for report in reports:
-            if type(report) is Emitted:  # Tested first, since it comes for every token.
-                slot = self._slots[report.slot]
-                if not slot.is_aborted:
-                    slot.peer.add_chunk(slot.attempt, report)
-                    self._to_flush[slot.peer] = None
-            elif isinstance(report, Ended):
-                self._release(self._slots[report.slot], report.ending, now)
-            elif isinstance(report, EngineFailed):
-                self.mark_unhealthy(report, now)
-            elif isinstance(report, Measured):
-                self._throughput = report.throughput
-                for peer in self.peers.values():
-                    self._send_throughput(peer)
-            elif (live := self._slots.get(report.slot)) and not live.is_aborted:
-                self._forward_status(live, report)
-
     def head_lost(self, name: bytes, now: float) -> None:
         if peer := self.peers.get(name):
             self._give_up_on(peer, "its connection has closed", now)
-
-    def mark_unhealthy(self, failure: EngineFailed, now: float) -> None:
-        """Ends every session. The heads count this as a crash, since a request may have caused it."""
-        if not self.health_error:
-            log.error("down: %s", failure.reason)
-        self.health_error = failure.reason
-        for peer in list(self.peers.values()):
-            self._disconnect(peer, failure.reason, now)
-        if failure.is_fatal:
-            self.phase, self.has_failed = "drained", True
-
-    def mark_healthy(self) -> None:
-        log.info("healthy again")
-        self.health_error = None
-
-    def settings_applied(
-        self, settings: Settings, is_asleep: bool, loras: Mapping[str, str], outcomes: Outcomes
-    ) -> None:
-        """Records that the stage has finished applying `settings`. Newer ones may have arrived since."""
-        known = self.applied.settings
-        is_held = is_asleep or DesiredState(known).holds
-        self._publish(wire.AppliedState(known, settings == known, is_held, dict(loras), dict(outcomes)))
-
-    def answer(self, peer: Peer, call: wire.Call, outcome: wire.Outcome) -> None:
-        if self.peers.get(peer.name) is peer:
-            self._send(peer, wire.Result(call.id, outcome))
-
-    def drain(self, now: float) -> None:
-        """Takes no more attempts, and gives the running ones `drain_grace_s` to finish."""
-        if self.phase == "up":
-            self.phase = "draining"
-            self._drain_deadline = now + self._drain_grace_s
-            for peer in self.peers.values():
-                self._send(peer, wire.Draining())
-            self._finish_drain_if_idle()
-
-    def hand_over(self, now: float) -> None:
-        """Ends a drain at once. The heads move the attempts that are still running to other replicas."""
-        self.drain(now)
-        for peer in self.peers.values():
-            for slot in list(peer.running.values()):
-                self._abort(slot, now)
-                self._send(peer, wire.Returned(slot.attempt, has_begun=True))
-        self.phase = "drained"
-
-    def tick(self, now: float) -> None:
-        """Call it every `tick_interval`. It sends heartbeats and enforces the timeouts."""
-        missed = self._pauses.missed(now, self.tick_interval)
-        for peer in list(self.peers.values()):
-            peer.session.heard_at = min(now, peer.session.heard_at + missed)
-            if now - peer.session.heard_at > peer.hello.patience_s:
-                self._give_up_on(peer, f"it has been silent for {peer.hello.patience_s:g} s", now)
-            elif peer.running or peer.reserved or not peer.last_ping.may_rest or self._has_news_for(peer):
-                self._to_flush[peer] = None
-        if self._shares.free_unused(now):
-            self._tell_every_head()
-        for slot in self._stopping if missed else ():
-            self._stopping[slot] += missed
-        oldest = next(iter(self._stopping.values()), now)
-        if now - oldest > self._stall_timeout_s and not self.has_failed:
-            log.error(
-                "leaving: stage code still runs %g s after its request was aborted", self._stall_timeout_s
-            )
-            self.has_failed = True
-            self.drain(now)
-        if self.phase == "draining" and now >= self._drain_deadline:
-            self.hand_over(now)
-
-    def note_idle(self, slots: list[int]) -> None:
-        """Tells each head how many of its attempts are waiting for an earlier stage.
-
-        Call it on a timer: just after an output, nearly every attempt would look idle.
-        """
-        counts = Counter(slot.peer for slot in map(self._slots.get, slots) if slot and not slot.is_aborted)
-        for peer in self.peers.values():
-            if peer.idle_count != counts[peer]:
-                peer.idle_count = counts[peer]
-                self._send(peer, wire.Idle(peer.idle_count))
-
-    def note_held_up(self, slots: set[int]) -> None:
-        """Tells the heads which attempts have begun or ceased to wait behind other requests."""
-        for slot in map(self._slots.get, sorted(slots ^ self._held_up)):
-            if slot and not slot.is_aborted:
-                slot.peer.output(slot.attempt).is_held_up = slot.number in slots
-                self._to_flush[slot.peer] = None
-        self._held_up = slots
-
-    def take_orders(self) -> list[Order]:
-        orders, self._orders = self._orders, []
-        return orders
-
-    def take_calls(self) -> list[tuple[Peer, wire.Call]]:
-        calls, self._calls = self._calls, []
-        return calls
-
-    def take_frames(self) -> list[tuple[bytes, bytearray]]:
-        """The frames to send now, each with the name of its head."""
-        frames, self._frames = self._frames, []
-        for peer in self._to_flush:
-            for data in peer.flush(self._other_heads(peer)):
-                frames.append((peer.name, data))
-        self._to_flush.clear()
-        return frames
-
-    def _has_news_for(self, peer: Peer) -> bool:
-        return peer.last_told != self._other_heads(peer)
-
-    def _other_heads(self, peer: Peer) -> wire.OtherHeads:
-        strikes, are_waiting, listeners, need_version = 0, False, 0, False
-        for slot, count in self._strikes.items():
-            if slot.peer is not peer:
-                strikes = max(strikes, count)
-        for other in self.peers.values():
-            if other is not peer:
-                are_waiting |= other.last_ping.has_queue
-                listeners += len(other.listeners)
-                need_version |= other.last_ping.needs_version
-        load = len(self._slots) - len(peer.running)
-        if self._shares.kept:
-            load += self._shares.kept_from(peer)
-        return wire.OtherHeads(load, strikes, are_waiting, listeners, need_version)
-
-    def _tell_every_head(self) -> None:
-        self._to_flush.update(dict.fromkeys(self.peers.values()))
-
-    def _send_throughput(self, peer: Peer) -> None:
-        if self._throughput and peer.hello.protocol >= 2:
-            self._send(peer, self._throughput)
-
-    def _count_listener(self, slot: Slot, is_heard: bool) -> None:
-        """The other heads are told at once, since they share the replica's capacity."""
-        if is_heard != (slot in slot.peer.listeners):
-            slot.peer.listeners ^= {slot}
-            self._to_flush.update((peer, None) for peer in self.peers.values() if peer is not slot.peer)
 
     def _open_session(self, peer: Peer) -> None:
         hello = peer.hello
@@ -315,6 +186,54 @@ class Admission:
         else:
             self._merge_settings(message.settings)
 
+    def _give_up_on(self, peer: Peer, reason: str, now: float) -> None:
+        if peer.running:
+            log.warning("dropping %d requests of a head: %s", len(peer.running), reason)
+        self._disconnect(peer, f"it gave up on this head: {reason}", now)
+
+    def _disconnect(self, peer: Peer, reason: str, now: float) -> None:
+        for slot in list(peer.running.values()):
+            self._abort(slot, now)
+        for slot in peer.reserved.values():
+            self._strikes.pop(slot, None)
+        self._orders += [Order(slot.number, wire.Abort(attempt)) for attempt, slot in peer.pinned.items()]
+        del self.peers[peer.name]
+        self._shares.forget(peer)
+        self._send(peer, wire.Goodbye(reason))
+        self._finish_drain_if_idle()
+
+    def _count_dropped_frame(self, kind: str) -> None:
+        self.dropped_frames[kind] += 1
+        # Log at powers of two, so a flood cannot fill the log.
+        if self.dropped_frames[kind].bit_count() == 1:
+            log.warning("dropped a %s frame (%d so far)", kind, self.dropped_frames[kind])
+
+    # What heads ask of attempts
+
+    def _admit(self, peer: Peer, message: _NewAttempt) -> None:
+        attempt, strikes = message.attempt, message.strikes
+        if peer.reserved:
+            self._end_reservation(peer, attempt)
+        is_open = self.phase == "up" and not self.applied.is_held
+        may_share = not strikes or wire.may_share_a_replica(strikes, max(self._strikes.values(), default=0))
+        has_room = len(self._slots) + self._shares.kept_from(peer) < self._welcome.capacity
+        if not (is_open and may_share and has_room):
+            self._send(peer, wire.Returned(attempt))
+            return
+        slot = Slot(next(self._slot_numbers), peer, attempt)
+        if strikes:
+            self._strikes[slot] = strikes
+        if isinstance(message, wire.Submit):
+            self._slots[slot.number] = peer.running[attempt] = slot
+            if self._shares.kept:
+                self._shares.use_a_slot(peer)
+            self._orders.append(Order(slot.number, message))
+            if message.playback:
+                self._count_listener(slot, message.playback.state != "waiting")
+        else:
+            peer.reserved[attempt] = slot
+            self._send(peer, wire.Reserved(attempt))
+
     def _update_attempt(self, peer: Peer, message: wire.AttemptOrder, now: float) -> None:
         if (slot := peer.running.get(message.attempt)) is None:
             self._end_reservation(peer, message.attempt)
@@ -330,6 +249,49 @@ class Admission:
             if isinstance(message, wire.Playback):
                 self._count_listener(slot, message.state != "waiting")
             self._orders.append(Order(slot.number, message))
+
+    def _end_reservation(self, peer: Peer, attempt: int) -> None:
+        if slot := peer.reserved.pop(attempt, None):
+            self._strikes.pop(slot, None)
+
+    def _abort(self, slot: Slot, now: float) -> None:
+        slot.is_aborted = True
+        del slot.peer.running[slot.attempt]
+        self._strikes.pop(slot, None)
+        self._count_listener(slot, False)
+        self._stopping[slot] = now
+        self._orders.append(Order(slot.number, wire.Abort(slot.attempt)))
+
+    def _count_listener(self, slot: Slot, is_heard: bool) -> None:
+        """The other heads are told at once, since they share the replica's capacity."""
+        if is_heard != (slot in slot.peer.listeners):
+            slot.peer.listeners ^= {slot}
+            self._to_flush.update((peer, None) for peer in self.peers.values() if peer is not slot.peer)
+
+    def take_orders(self) -> list[Order]:
+        orders, self._orders = self._orders, []
+        return orders
+
+    # What the runner says of attempts
+
+    def report(self, reports: Iterable[Report], now: float) -> None:
+        """Takes in what the runner has reported, in order."""
+        for report in reports:
+            if type(report) is Emitted:  # Tested first, since it comes for every token.
+                slot = self._slots[report.slot]
+                if not slot.is_aborted:
+                    slot.peer.add_chunk(slot.attempt, report)
+                    self._to_flush[slot.peer] = None
+            elif isinstance(report, Ended):
+                self._release(self._slots[report.slot], report.ending, now)
+            elif isinstance(report, EngineFailed):
+                self.mark_unhealthy(report, now)
+            elif isinstance(report, Measured):
+                self._throughput = report.throughput
+                for peer in self.peers.values():
+                    self._send_throughput(peer)
+            elif (live := self._slots.get(report.slot)) and not live.is_aborted:
+                self._forward_status(live, report)
 
     def _forward_status(self, slot: Slot, report: AttemptReport) -> None:
         peer = slot.peer
@@ -348,54 +310,6 @@ class Admission:
                 peer.output(slot.attempt).wants_audio_from = report.start
             case Alive():
                 peer.output(slot.attempt)  # An Output with no chunks shows that the attempt is alive.
-
-    def _merge_settings(self, settings: Settings) -> None:
-        known = self.applied.settings
-        if (merged := merge(known, settings)) is not known:
-            # Only `settings_applied` lifts a hold, since the stage may still be going to sleep.
-            is_held = self.applied.is_held or DesiredState(merged).holds
-            self._publish(replace(self.applied, settings=dict(merged), is_settled=False, is_held=is_held))
-
-    def _publish(self, applied: wire.AppliedState) -> None:
-        self.applied = applied
-        for peer in self.peers.values():
-            self._send(peer, applied)
-
-    def _admit(self, peer: Peer, message: _NewAttempt) -> None:
-        attempt, strikes = message.attempt, message.strikes
-        if peer.reserved:
-            self._end_reservation(peer, attempt)
-        is_open = self.phase == "up" and not self.applied.is_held
-        may_share = not strikes or wire.may_share_a_replica(strikes, max(self._strikes.values(), default=0))
-        kept = self._shares.kept_from(peer) if self._shares.kept else 0
-        if not (is_open and may_share and len(self._slots) + kept < self._welcome.capacity):
-            self._send(peer, wire.Returned(attempt))
-            return
-        slot = Slot(next(self._slot_numbers), peer, attempt)
-        if strikes:
-            self._strikes[slot] = strikes
-        if isinstance(message, wire.Submit):
-            self._slots[slot.number] = peer.running[attempt] = slot
-            if self._shares.kept:
-                self._shares.use_a_slot(peer)
-            self._orders.append(Order(slot.number, message))
-            if message.playback:
-                self._count_listener(slot, message.playback.state != "waiting")
-        else:
-            peer.reserved[attempt] = slot
-            self._send(peer, wire.Reserved(attempt))
-
-    def _end_reservation(self, peer: Peer, attempt: int) -> None:
-        if slot := peer.reserved.pop(attempt, None):
-            self._strikes.pop(slot, None)
-
-    def _abort(self, slot: Slot, now: float) -> None:
-        slot.is_aborted = True
-        del slot.peer.running[slot.attempt]
-        self._strikes.pop(slot, None)
-        self._count_listener(slot, False)
-        self._stopping[slot] = now
-        self._orders.append(Order(slot.number, wire.Abort(slot.attempt)))
 
     def _release(self, slot: Slot, ending: wire.Done | wire.Failed, now: float) -> None:
         was_full = len(self._slots) >= self._welcome.capacity or bool(self._shares.kept)
@@ -416,21 +330,88 @@ class Admission:
             if self._shares.waiting:
                 self._shares.keep_a_slot(slot.peer, now)
 
-    def _give_up_on(self, peer: Peer, reason: str, now: float) -> None:
-        if peer.running:
-            log.warning("dropping %d requests of a head: %s", len(peer.running), reason)
-        self._disconnect(peer, f"it gave up on this head: {reason}", now)
+    def note_idle(self, slots: list[int]) -> None:
+        """Tells each head how many of its attempts are waiting for an earlier stage.
 
-    def _disconnect(self, peer: Peer, reason: str, now: float) -> None:
-        for slot in list(peer.running.values()):
-            self._abort(slot, now)
-        for slot in peer.reserved.values():
-            self._strikes.pop(slot, None)
-        self._orders += [Order(slot.number, wire.Abort(attempt)) for attempt, slot in peer.pinned.items()]
-        del self.peers[peer.name]
-        self._shares.forget(peer)
-        self._send(peer, wire.Goodbye(reason))
-        self._finish_drain_if_idle()
+        Call it on a timer: just after an output, nearly every attempt would look idle.
+        """
+        counts = Counter(slot.peer for slot in map(self._slots.get, slots) if slot and not slot.is_aborted)
+        for peer in self.peers.values():
+            if peer.idle_count != counts[peer]:
+                peer.idle_count = counts[peer]
+                self._send(peer, wire.Idle(peer.idle_count))
+
+    def note_held_up(self, slots: set[int]) -> None:
+        """Tells the heads which attempts have begun or ceased to wait behind other requests."""
+        for slot in map(self._slots.get, sorted(slots ^ self._held_up)):
+            if slot and not slot.is_aborted:
+                slot.peer.output(slot.attempt).is_held_up = slot.number in slots
+                self._to_flush[slot.peer] = None
+        self._held_up = slots
+
+    # Settings and calls, which Control carries out
+
+    def _merge_settings(self, settings: Settings) -> None:
+        known = self.applied.settings
+        if (merged := merge(known, settings)) is not known:
+            # Only `settings_applied` lifts a hold, since the stage may still be going to sleep.
+            is_held = self.applied.is_held or DesiredState(merged).holds
+            self._publish(replace(self.applied, settings=dict(merged), is_settled=False, is_held=is_held))
+
+    def settings_applied(
+        self, settings: Settings, is_asleep: bool, loras: Mapping[str, str], outcomes: Outcomes
+    ) -> None:
+        """Records that the stage has finished applying `settings`. Newer ones may have arrived since."""
+        known = self.applied.settings
+        is_held = is_asleep or DesiredState(known).holds
+        self._publish(wire.AppliedState(known, settings == known, is_held, dict(loras), dict(outcomes)))
+
+    def _publish(self, applied: wire.AppliedState) -> None:
+        self.applied = applied
+        for peer in self.peers.values():
+            self._send(peer, applied)
+
+    def take_calls(self) -> list[tuple[Peer, wire.Call]]:
+        calls, self._calls = self._calls, []
+        return calls
+
+    def answer(self, peer: Peer, call: wire.Call, outcome: wire.Outcome) -> None:
+        if self.peers.get(peer.name) is peer:
+            self._send(peer, wire.Result(call.id, outcome))
+
+    # Health and leaving
+
+    def mark_unhealthy(self, failure: EngineFailed, now: float) -> None:
+        """Ends every session. The heads count this as a crash, since a request may have caused it."""
+        if not self.health_error:
+            log.error("down: %s", failure.reason)
+        self.health_error = failure.reason
+        for peer in list(self.peers.values()):
+            self._disconnect(peer, failure.reason, now)
+        if failure.is_fatal:
+            self.phase, self.has_failed = "drained", True
+
+    def mark_healthy(self) -> None:
+        log.info("healthy again")
+        self.health_error = None
+
+    def drain(self, now: float) -> None:
+        """Takes no more attempts, and gives the running ones `drain_grace_s` to finish."""
+        if self.phase == "up":
+            self.phase = "draining"
+            self._drain_deadline = now + self._drain_grace_s
+            for peer in self.peers.values():
+                self._send(peer, wire.Draining())
+            self._finish_drain_if_idle()
+
+    def hand_over(self, now: float) -> None:
+        """Ends a drain at once. The heads move the attempts that are still running to other replicas."""
+        self.drain(now)
+        for peer in self.peers.values():
+            for slot in list(peer.running.values()):
+                self._abort(slot, now)
+                self._send(peer, wire.Returned(slot.attempt, has_begun=True))
+        self.phase = "drained"
 
     def _finish_drain_if_idle(self) -> None:
         if self.phase != "draining" or self.load > len(self._stopping):
@@ -438,12 +419,40 @@ class Admission:
         if not any(peer.pinned for peer in self.peers.values()):
             self.phase = "drained"
 
+    # Frames to heads
+
+    def take_frames(self) -> list[tuple[bytes, bytearray]]:
+        """The frames to send now, each with the name of its head."""
+        frames, self._frames = self._frames, []
+        for peer in self._to_flush:
+            for data in peer.flush(self._other_heads(peer)):
+                frames.append((peer.name, data))
+        self._to_flush.clear()
+        return frames
+
     def _send(self, peer: Peer, message: wire.ToHead) -> None:
         peer.session.outbox.append(message)
         self._to_flush[peer] = None
 
-    def _count_dropped_frame(self, kind: str) -> None:
-        self.dropped_frames[kind] += 1
-        # Log at powers of two, so a flood cannot fill the log.
-        if self.dropped_frames[kind].bit_count() == 1:
-            log.warning("dropped a %s frame (%d so far)", kind, self.dropped_frames[kind])
+    def _send_throughput(self, peer: Peer) -> None:
+        if self._throughput and peer.hello.protocol >= 2:
+            self._send(peer, self._throughput)
+
+    def _tell_every_head(self) -> None:
+        self._to_flush.update(dict.fromkeys(self.peers.values()))
+
+    def _has_news_for(self, peer: Peer) -> bool:
+        return peer.last_told != self._other_heads(peer)
+
+    def _other_heads(self, peer: Peer) -> wire.OtherHeads:
+        strikes, are_waiting, listeners, need_version = 0, False, 0, False
+        for slot, count in self._strikes.items():
+            if slot.peer is not peer:
+                strikes = max(strikes, count)
+        for other in self.peers.values():
+            if other is not peer:
+                are_waiting |= other.last_ping.has_queue
+                listeners += len(other.listeners)
+                need_version |= other.last_ping.needs_version
+        load = len(self._slots) - len(peer.running) + self._shares.kept_from(peer)
+        return wire.OtherHeads(load, strikes, are_waiting, listeners, need_version)

@@ -51,6 +51,8 @@ class HeadShares:
 
     def kept_from(self, peer: Peer) -> int:
         """How many slots are kept for other heads than this one."""
+        if not self.kept:  # The usual case, and this is asked for every frame.
+            return 0
         return sum(len(times) for each, times in self.kept.items() if each is not peer)
 
     def free_unused(self, now: float) -> bool:
