@@ -111,6 +111,15 @@ class Deployment:
             ) from None
 
 
+def fit_together(pipelines: Sequence[Pipeline]) -> list[Pipeline]:
+    """Returns them with their pools shared. Raises PipelineError if one head cannot serve them all."""
+    check_names(pipelines)
+    shared = share_pools(pipelines)
+    for pipeline in shared:
+        check_policies(pipeline)
+    return shared
+
+
 def check_policies(pipeline: Pipeline) -> None:
     for stage in pipeline.stages:
         try:
@@ -123,10 +132,7 @@ def check_policies(pipeline: Pipeline) -> None:
 @asynccontextmanager
 async def deploy(pipelines: Sequence[Pipeline], settings: Settings) -> AsyncIterator[Deployment]:
     """Yields a running head. `start_replicas` starts its replicas, and leaving the context stops them."""
-    check_names(pipelines)
-    pipelines = share_pools(pipelines)
-    for pipeline in pipelines:
-        check_policies(pipeline)
+    pipelines = fit_together(pipelines)
     async with AsyncExitStack() as stack:
         store = await stack.enter_async_context(open_store(settings.store).running())
         recorder = await stack.enter_async_context(recording(pipelines, settings.telemetry))

@@ -9,12 +9,11 @@ from typing import get_args
 import click
 
 from omni_head.cli import options
-from omni_head.deployment import WorkerBackend, check_policies
+from omni_head.deployment import WorkerBackend, fit_together
 from omni_head.scaling.launchers.gpu_memory import check_gpu_fractions, check_local_gpus
 from omni_head.scaling.launchers.process import isolated_python
 from omni_pipeline import PipelineError
 from omni_pipeline.config.catalog import missing_libraries
-from omni_pipeline.config.sharing import check_names, share_pools
 from omni_pipeline.config.spec import Pipeline
 from omni_runtime import command
 from omni_runtime.table import table
@@ -38,11 +37,7 @@ def check(sources: tuple[str, ...], stage_overrides: str | None, worker_backend:
 
     Several pipelines must also fit together: their names, their shared pools and their GPUs.
     """
-    pipelines = options.read_pipelines(sources, stage_overrides)
-    check_names(pipelines)
-    pipelines = share_pools(pipelines)
-    for pipeline in pipelines:
-        check_policies(pipeline)
+    pipelines = fit_together(options.read_pipelines(sources, stage_overrides))
     warnings = _check_gpus(pipelines, worker_backend)
     for source, pipeline in zip(sources, pipelines, strict=True):
         _check_code(source, pipeline)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from omni_pipeline import PipelineError
 from omni_pipeline.errors import unknown
-from omni_replica.toolkit.weights import Dtype, loaded_revision
+from omni_replica.toolkit.weights import Dtype, choose_device, loaded_revision
 from omni_runtime import hub
 
 Offload = Literal["model", "sequential"]
@@ -63,9 +63,7 @@ class Model:
         for library in (diffusers, transformers):
             library.logging.set_verbosity_error()
             library.logging.disable_progress_bar()
-        self.device = torch.device(
-            ("cuda" if torch.cuda.is_available() else "cpu") if device == "auto" else device
-        )
+        self.device = torch.device(choose_device(device))
         if (cpu_offload or device_map) and self.device.type == "cpu":
             raise PipelineError(f"{'cpu_offload' if cpu_offload else 'device_map'} needs a GPU")
         if cpu_offload and device_map:

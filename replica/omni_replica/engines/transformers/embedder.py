@@ -6,18 +6,19 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from omni_pipeline import Chunk, InvalidRequest, PipelineError, Prompt
-from omni_replica import Request, Stage
+from omni_replica import Request
 from omni_replica.engines.model_kind import check_for_transformers
 from omni_replica.engines.tokenizer_calls import answer_without_chat
+from omni_replica.engines.transformers.single_pass import SinglePassStage
 from omni_replica.toolkit.detokenizer import check_prompt_length
-from omni_replica.toolkit.weights import Dtype, describe_model, load_model, load_processor, loaded_revision
+from omni_replica.toolkit.weights import Dtype, load_model
 from omni_runtime import hub
 
 Pooling = Literal["mean", "cls", "last"]
 _POOLING_NAMES: dict[str, Pooling] = {"mean": "mean", "cls": "cls", "lasttoken": "last"}
 
 
-class Embedder(Stage):
+class Embedder(SinglePassStage):
     honours = ("tokenizer_call",)
 
     def __init__(
@@ -33,23 +34,16 @@ class Embedder(Stage):
         trust_remote_code: bool = False,
     ) -> None:
         check_for_transformers(model, "embed", revision, trust_remote_code)
-        from transformers import AutoModel, AutoTokenizer
+        from transformers import AutoModel
 
         hub_args: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
         self.max_batch_size, self.max_batch_wait_ms = max_batch_size, max_batch_wait_ms
-        self.model = load_model(AutoModel, model, device, dtype, **hub_args)
-        self.revision = loaded_revision(model, revision)
-        self._tokenizer = load_processor(AutoTokenizer, model, **hub_args)
+        loaded = load_model(AutoModel, model, device, dtype, **hub_args)
+        super().__init__(loaded, model, hub_args)
         self._pooling, self._normalize = pooling or configured_pooling(model, revision), normalize
-        positions = getattr(self.model.config, "max_position_embeddings", None) or 512
-        self._context: int = min(positions, self._tokenizer.model_max_length)
-        self._description = describe_model(self.model, model, self._context, **hub_args)
 
     def warm_up(self) -> None:
         self.run_batch([Request(Prompt("Hello"))])
-
-    def describe(self) -> dict[str, Any]:
-        return self._description
 
     def run_batch(self, requests: list[Request]) -> list[Chunk | InvalidRequest]:
         prompts: list[list[int] | Chunk | InvalidRequest] = []

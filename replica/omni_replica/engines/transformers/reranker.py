@@ -5,14 +5,15 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from omni_pipeline import Chunk, InvalidRequest, Prompt, SamplingParams
-from omni_replica import Request, Stage
+from omni_replica import Request
 from omni_replica.engines.model_kind import check_for_transformers
 from omni_replica.engines.pairs import PAIR_PARAMS, Pair, encode_pair
 from omni_replica.engines.tokenizer_calls import answer_without_chat
-from omni_replica.toolkit.weights import Dtype, describe_model, load_model, load_processor, loaded_revision
+from omni_replica.engines.transformers.single_pass import SinglePassStage
+from omni_replica.toolkit.weights import Dtype, load_model
 
 
-class Reranker(Stage):
+class Reranker(SinglePassStage):
     honours = (*PAIR_PARAMS, "tokenizer_call")
 
     def __init__(
@@ -27,23 +28,16 @@ class Reranker(Stage):
         trust_remote_code: bool = False,
     ) -> None:
         check_for_transformers(model, "rerank", revision, trust_remote_code)
-        from transformers import AutoModelForSequenceClassification, AutoTokenizer
+        from transformers import AutoModelForSequenceClassification
 
         hub_args: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
         self.max_batch_size, self.max_batch_wait_ms = max_batch_size, max_batch_wait_ms
-        self.model = load_model(AutoModelForSequenceClassification, model, device, dtype, True, **hub_args)
-        self.revision = loaded_revision(model, revision)
-        self._tokenizer = load_processor(AutoTokenizer, model, **hub_args)
+        loaded = load_model(AutoModelForSequenceClassification, model, device, dtype, True, **hub_args)
+        super().__init__(loaded, model, hub_args)
         self._sigmoid = _wants_sigmoid(self.model.config) if sigmoid is None else sigmoid
-        positions = getattr(self.model.config, "max_position_embeddings", None) or 512
-        self._context: int = min(positions, self._tokenizer.model_max_length)
-        self._description = describe_model(self.model, model, self._context, **hub_args)
 
     def warm_up(self) -> None:
         self.run_batch([Request(Prompt("Hello"), SamplingParams(query="Hello"))])
-
-    def describe(self) -> dict[str, Any]:
-        return self._description
 
     def run_batch(self, requests: list[Request]) -> list[Chunk | InvalidRequest]:
         prepared = [self._prepare(request) for request in requests]

@@ -19,7 +19,7 @@ from omni_replica.toolkit.codec.context_cache import ContextCache
 from omni_replica.toolkit.codec.decoder import CodecDecoder, Codes, Samples, Stream
 from omni_replica.toolkit.input_reader import InputReader
 from omni_replica.toolkit.step_loop import DeviceThread, StepJob, StepLoop
-from omni_replica.toolkit.weights import Dtype, LoadFormat, loaded_revision
+from omni_replica.toolkit.weights import Dtype, LoadFormat, choose_device, loaded_revision
 
 _HORIZON_S = 1
 """A chunk that is due this much later than the most urgent one would only slow that one's batch."""
@@ -65,7 +65,7 @@ class CodecVocoder(Stage):
     ) -> None:
         if max_chunk_frames > max_batch_frames:
             raise PipelineError(f"max_chunk_frames must be at most max_batch_frames, {max_batch_frames}")
-        on = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device == "auto" else device)
+        on = torch.device(choose_device(device))
         if dtype == "auto":  # A waveform needs the three more bits that float16 has than bfloat16.
             dtype = "float16" if on.type == "cuda" else "float32"
         self.dtype: str = dtype
