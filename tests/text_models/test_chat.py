@@ -10,6 +10,7 @@ import torch
 from omni_pipeline import Chunk, Message, Prompt, SamplingParams, ToolCall
 from omni_replica import Request
 from omni_replica.engines.transformers import Transformers
+from omni_replica.server.control import unsupported_controls
 from tests.replica import chat_templates as templates
 from tests.replica.driver import Driver
 from tests.replica.tiny import save_language_model
@@ -281,3 +282,23 @@ async def test_each_conversation_goes_on_from_its_last_answer_until_the_cache_is
         assert await turn(cached, (*history, 3)) == ((await turn(uncached, (*history, 3)))[0], 18)
     assert (await turn(cached, second, "another tenant"))[1] == 0
     assert (await turn(cached, first))[1] == 0
+
+
+async def test_a_request_goes_on_through_a_reset_of_the_cache_and_leaves_nothing_in_it(plain):
+    def long_request():  # It stays only 16 tokens ahead of its reader.
+        params = SamplingParams(temperature=0, max_tokens=60, ignore_eos=True)
+        return Request(Prompt(token_ids=(5,) * 10), params)
+
+    running = plain.run(long_request())
+    chunks = [await anext(running)]
+    await plain.reset_prefix_cache()
+    chunks += [chunk async for chunk in running]
+    for cached_tokens in (0, 9):
+        request = long_request()
+        assert [chunk async for chunk in plain.run(request)] == chunks
+        assert request.cached_tokens == cached_tokens
+
+
+def test_a_stage_without_a_cache_says_that_it_has_none_to_reset(folder):
+    unsupported = unsupported_controls(Transformers(folder, prefix_cache=False))
+    assert "keeps no prefix cache" in unsupported["reset_prefix_cache"]

@@ -1,4 +1,4 @@
-"""Tools, JSON and reasoning through a lost replica, and the tokenizer's routes, with a tiny random model."""
+"""Tools, JSON and reasoning through a lost replica, the tokenizer's routes and the cache, on a tiny model."""
 
 import asyncio
 import json
@@ -78,6 +78,15 @@ async def test_a_tool_call_a_json_answer_and_reasoning_survive_a_kill(cluster):
         ("/tokenize", {"prompt": "a" * 2**21}),
     ]:
         assert head.call(path, body)[0] == 400
+
+    async def cached_tokens():
+        answer = await client.chat.completions.create(model="test", messages=QUESTION, max_tokens=1)
+        return answer.usage.prompt_tokens_details.cached_tokens
+
+    for orders in (["reset_prefix_cache"], ["pause_generation", "resume_generation"]):
+        assert await cached_tokens() == usage.prompt_tokens - 1
+        assert all(head.call(f"/admin/{order}", {})[1]["ok"] for order in orders)
+        assert await cached_tokens() == 0
     await client.close()
 
 

@@ -37,6 +37,8 @@ class _Sequence:
     rules: LogitRules | None
     images: ImageInputs | None
     outputs: asyncio.Queue[Sampled | Exception] = field(default_factory=asyncio.Queue)  # Bounded by `limit`.
+    cache_resets: int = 0
+    """How often the prefix cache had been reset when it began."""
     read: int = 0
     """How many of `tokens` its request has."""
     is_closed: bool = False
@@ -69,6 +71,15 @@ class Generator:
         self._running: dict[Batch, list[_Sequence]] = {}
         threading.Thread(target=self._work, name="generator", daemon=True).start()
 
+    @property
+    def has_prefix_cache(self) -> bool:
+        return self._prefixes is not None
+
+    def reset_prefix_cache(self) -> None:
+        """The sequences that have begun go on, but add nothing more to the cache."""
+        if self._prefixes:
+            self._prefixes = self._prefixes.emptied()
+
     async def generate(
         self,
         prompt: list[int],
@@ -84,6 +95,7 @@ class Generator:
         """
         loop, limit = asyncio.get_running_loop(), len(prompt) + count
         sequence = _Sequence(list(prompt), limit, request, loop, ends, rules, images, read=len(prompt))
+        sequence.cache_resets = self._prefixes.resets if self._prefixes else 0
         self._arrivals.put(sequence)
         try:
             while sequence.read < sequence.limit:
@@ -150,8 +162,8 @@ class Generator:
             sequence.deliver(error)
 
     def _remember(self, batch: Batch, row: int, sequence: _Sequence, length: int) -> None:
-        if self._prefixes:
-            self._prefixes.save(sequence.cache_scope, sequence.tokens[:length], batch.layers_of(row, length))
+        if (prefixes := self._prefixes) and prefixes.resets == sequence.cache_resets:
+            prefixes.save(sequence.cache_scope, sequence.tokens[:length], batch.layers_of(row, length))
 
     def _most_urgent(self) -> _Sequence | None:
         """Takes the next sequence to start. It waits for one only if nothing is running."""

@@ -1,9 +1,10 @@
 """Keeps the KV caches of recent prompts and answers, since a conversation's next turn begins with them."""
 
+import copy
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -36,12 +37,19 @@ class PrefixCache:
     """Sequences share entries only within a scope. The least recently used entry is dropped first."""
 
     def __init__(self, max_bytes: float, config: Any) -> None:
+        self.resets = 0
         self._max_bytes = max_bytes
         self._entries: list[_Entry] = []
         # Past this length LongRoPE encodes all positions differently, so a short prompt's keys do not fit.
         rope = getattr(config, "rope_parameters", None) or {}
         is_long_rope = rope.get("rope_type") == "longrope"
         self._max_tokens = rope.get("original_max_position_embeddings", 0) if is_long_rope else math.inf
+
+    def emptied(self) -> Self:
+        """A new cache to take this one's place, since another thread may be using this one."""
+        fresh = copy.copy(self)
+        fresh.resets, fresh._entries = self.resets + 1, []
+        return fresh
 
     def find(self, scope: Hashable, prompt: list[int]) -> Layers:
         """Covers as much of the prompt as it can, but never the last token, since that gives the logits."""

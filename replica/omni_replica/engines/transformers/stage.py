@@ -108,10 +108,15 @@ class Transformers(Stage):
         self._generator = Generator(
             self.model, PrefixCache(prefix_cache_mib * 2**20, config) if caches else None
         )
+        if not self._generator.has_prefix_cache:
+            self.unsupported = {"reset_prefix_cache": "it keeps no prefix cache (see prefix_cache)"}
         self._description = describe_model(self.model, model, self._context, **hub_args)
 
     def describe(self) -> dict[str, Any]:
         return self._description
+
+    async def reset_prefix_cache(self) -> None:
+        self._generator.reset_prefix_cache()
 
     async def warm_up(self) -> None:
         await self._try(Prompt(text="Hello"))
