@@ -56,7 +56,6 @@ class Head:
         self.coordinators, self.recorder = coordinators, recorder
         self.store = store
         self.voices = UploadedVoices(self.store)
-        self.spool = Spool()
         self.drain_began = asyncio.Event()
         self.has_background_work: Callable[[], bool] = lambda: False
         """A drain also waits while this holds."""
@@ -69,6 +68,7 @@ class Head:
         self.pipelines, self._catalog = Pipelines(self._scheduler, self._flush_soon), self._scheduler.catalog
         self._membership, self._lifecycle = self._scheduler.membership, self._scheduler.lifecycle
         self._intake = self._scheduler.intake
+        self.spool = Spool(self._lifecycle.weights.is_full)
         self.reports = Reports(self._scheduler, recorder, self.now)
         recorder.set_versions(self._catalog.live)
         self.fleet = FleetControl(self._scheduler, self.pipelines, coordinators, self.now, self._flush_soon)

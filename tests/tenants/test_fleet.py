@@ -19,6 +19,7 @@ from omni_pipeline import Audio
 from tests.calls.client import calling
 from tests.calls.webrtc_client import WebRtcClient
 from tests.cluster import EVERY_MEDIUM, counting, synthetic, until
+from tests.recordings.files import listener, write_minutes
 from tests.stores import RedisServer
 from tests.voices.stages import speech_stages
 
@@ -247,6 +248,26 @@ async def test_a_voice_belongs_to_its_tenant(cluster):
     with pytest.raises(openai.BadRequestError, match="unknown voice"):
         client(head, "flood").audio.speech.create(model="test", input="a", voice="mine")
     assert client(head, "other").audio.speech.create(model="test", input="a", voice="mine").content
+
+
+async def test_one_tenants_recordings_leave_room_on_the_disk_for_anothers(cluster):
+    (gate := cluster.folder / "gate").touch()
+    stage = listener("ReadsLevels", engine_args={"gate": str(gate)})
+    pipeline = cluster.pipeline(stage, max_recording_s=3600, max_spool_mib=48)
+    file = write(cluster.folder / "tenants.yaml", {"flood": {}, "other": {"weight": 9}})
+    head = await cluster.head(pipeline, "--tenants", file, up=1, env=ENV)
+    expected = write_minutes(path := cluster.folder / "long.wav", 5)  # Its samples have 9.2 MiB.
+
+    def transcribe(tenant):
+        return client(head, tenant).audio.transcriptions.create(model="test", file=path, stream=True)
+
+    streams = [transcribe("flood") for _ in range(4)]
+    with pytest.raises(openai.RateLimitError, match="max_spool_mib"):
+        transcribe("flood")  # The spool has room for one more, but it is set aside.
+    streams.append(transcribe("other"))
+    gate.unlink()
+    assert [list(stream)[-1].text for stream in streams] == [expected] * 5
+    assert head.metric("refusals_total", reason="max_spool_mib") == 1
 
 
 async def test_a_bad_file_stops_a_head_from_starting(cluster):

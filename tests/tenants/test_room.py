@@ -6,6 +6,7 @@ from omni_head.scheduling.request import Ticket
 from omni_head.telemetry.usage import Usage, bill_for
 from omni_pipeline import Chunk
 from omni_pipeline.errors import Aborted, Overloaded
+from omni_pipeline.media.spool import Spool, SpoolFile
 from omni_wire import messages as wire
 from tests.head.script import Script
 
@@ -56,6 +57,23 @@ def test_a_flood_that_fills_the_memory_gives_way_to_another_tenants_larger_reque
     assert (other.error, sum(each.has_ended for each in flood)) == (None, 2)
     with pytest.raises(Overloaded):
         script.intake.hold_input(Ticket(0, tenant="other"), 2 * MIB)
+
+
+def test_a_part_of_the_spool_is_set_aside_by_weight_and_its_limit_is_never_passed():
+    script = with_tenants()
+    spool = Spool(script.scheduler.lifecycle.weights.is_full)
+    flood, other = (SpoolFile(spool, 16, tenant) for tenant in WEIGHTS)
+    assert count_admitted(lambda: flood.append(bytes(MIB)), "max_spool_mib") == 13
+    assert count_admitted(lambda: other.append(bytes(MIB)), "max_spool_mib") == 3
+    for file, problem, can_retry in [(flood, "tenant's share of 16", False), (other, "already holds", True)]:
+        with pytest.raises(Overloaded, match=problem) as refused:
+            file.append(b"x")
+        assert refused.value.can_retry == can_retry
+    script.scheduler.set_tenants(WEIGHTS | {"new": 1})
+    with pytest.raises(Overloaded):
+        SpoolFile(spool, 16, "new").append(b"x")
+    flood.close()
+    assert count_admitted(lambda: other.append(bytes(MIB)), "max_spool_mib") == 11
 
 
 def test_an_aborted_request_is_billed_for_what_was_made_once_through_a_failover():

@@ -2,6 +2,8 @@
 
 import asyncio
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,6 +13,7 @@ from omni_head.http.exchange import Exchange
 from omni_head.http.forms import FormReader
 from omni_head.requests.decoders import OnProgress, decode
 from omni_pipeline import Audio
+from omni_pipeline.errors import Overloaded
 from omni_pipeline.media.spool import SpoolFile
 
 Upload = bytes | SpoolFile
@@ -50,7 +53,8 @@ async def read_form(exchange: Exchange) -> tuple[dict[str, Any], list[Upload]]:
                 pending.clear()
         await asyncio.to_thread(reader.push, bytes(pending))
 
-    await exchange.reply.prepare(receive(), "its body arrived")
+    with _counting_refusals(exchange):
+        await exchange.reply.prepare(receive(), "its body arrived")
     fields, spooled = reader.finish()
     return fields, list(spooled)
 
@@ -80,10 +84,22 @@ async def decode_upload(exchange: Exchange, upload: Upload, sample_rate: int) ->
             overflow.close()  # It may only be moving to a slower lane.
             raise
 
-    decoded = await decode(reply, decode_to_spool, may_be_long=True)
+    with _counting_refusals(exchange):
+        decoded = await decode(reply, decode_to_spool, may_be_long=True)
     if isinstance(upload, SpoolFile):
         upload.close()
     return decoded
+
+
+@contextmanager
+def _counting_refusals(exchange: Exchange) -> Iterator[None]:
+    """Only the spool's, which come from other threads. The head counts those of its memory budget."""
+    try:
+        yield
+    except Overloaded as error:
+        if error.limit == "max_spool_mib":
+            exchange.head.recorder.counters.count_refusal(error.limit)
+        raise
 
 
 def _decode_in_memory(upload: Upload, sample_rate: int, on_progress: OnProgress) -> Audio:

@@ -105,7 +105,7 @@ class Reply:
 
     def spool_file(self, limit_mib: float) -> SpoolFile:
         """A temporary file that lasts until the reply is closed. One thread at a time may call it."""
-        self._spool_files += (file := SpoolFile(self.head.spool, limit_mib),)
+        self._spool_files += (file := SpoolFile(self.head.spool, limit_mib, self._ticket.tenant),)
         return file
 
     async def prepare(self, work: Awaitable[T], doing: str) -> T:

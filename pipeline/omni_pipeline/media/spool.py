@@ -7,44 +7,58 @@ import os
 import tempfile
 import threading
 import weakref
+from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from typing import BinaryIO
 
 from omni_pipeline.chunk import SAMPLE_BYTES, Audio
 from omni_pipeline.errors import Aborted, Overloaded
 
+IsFull = Callable[[str, int, int, int], bool]
+"""Whether a tenant may have no more, given its name, its own bytes, everyone's bytes and the limit."""
+
 
 class Spool:
     """The disk space that a head's temporary files share. Any thread may use it."""
 
-    def __init__(self) -> None:
-        self.used = 0
+    def __init__(self, is_full: IsFull) -> None:
+        self._is_full = is_full
+        self._used = Counter[str]()
+        """By tenant."""
         self._lock = threading.RLock()  # The garbage collector may close a file while it is held.
 
     def take(self, file: "_FileState", size: int, limit_mib: float) -> None:
         """Makes room for more bytes in a file. Raises Overloaded."""
+        tenant, limit = file.tenant, int(limit_mib * 2**20)
         with self._lock:
             file.check_open()
-            if self.used + size <= limit_mib * 2**20:
-                self.used += size
+            if self._fits(tenant, self._used[tenant] + size, self._used.total() + size, limit):
+                self._used[tenant] += size
                 file.size += size
                 return
-        if file.size + size > limit_mib * 2**20:
-            problem = f"this recording needs over {limit_mib:g} MiB of disk"
+        if not self._fits(tenant, alone := file.size + size, alone, limit):
+            most = f"{limit_mib:g} MiB" if alone > limit else f"its tenant's share of {limit_mib:g} MiB"
+            problem = f"this recording needs over {most} of disk"
             raise Overloaded(problem, limit="max_spool_mib", can_retry=False)
         raise Overloaded("this head already holds all the recordings that it may", limit="max_spool_mib")
 
     def give_back(self, file: "_FileState") -> None:
         with self._lock:
-            self.used, file.is_closed = self.used - file.size, True
+            self._used[file.tenant] -= file.size
+            file.is_closed = True
+
+    def _fits(self, tenant: str, own: int, total: int, limit: int) -> bool:
+        """`own` and `total` count the new bytes, which fit if there is room for the last of them."""
+        return total <= limit and not self._is_full(tenant, own - 1, total - 1, limit)
 
 
 class SpoolFile:
     """Written once from start to end, and then read. Closing it stops a thread that still writes to it."""
 
-    def __init__(self, spool: Spool, limit_mib: float) -> None:
-        """It may grow until all of the spool's files have `limit_mib`."""
-        self._state, self._limit_mib = _FileState(spool), limit_mib
+    def __init__(self, spool: Spool, limit_mib: float, tenant: str = "") -> None:
+        """It may grow until all of the spool's files have `limit_mib`, or its tenant has its share."""
+        self._state, self._limit_mib = _FileState(spool, tenant), limit_mib
         self.close = weakref.finalize(self, self._state.close)
         self.close.atexit = False
 
@@ -78,8 +92,8 @@ class SpoolFile:
 class _FileState:
     """Kept apart from its SpoolFile, so that it can be closed when that is collected."""
 
-    def __init__(self, spool: Spool) -> None:
-        self.spool, self.size, self.lock = spool, 0, threading.Lock()
+    def __init__(self, spool: Spool, tenant: str) -> None:
+        self.spool, self.tenant, self.size, self.lock = spool, tenant, 0, threading.Lock()
         self._file: BinaryIO | None = None
         self.is_closed = False
 
