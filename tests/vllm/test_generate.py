@@ -31,6 +31,8 @@ CITY = {
     "additionalProperties": False,
 }
 WEATHER = [{"type": "function", "function": {"name": "weather", "parameters": CITY, "strict": True}}]
+WIDE = {"type": "object", "properties": {str(n): {} for n in range(3000)}}
+SLOW = {"type": "string", "allOf": [{"pattern": f"a{n}"} for n in range(30)]}
 
 
 @pytest.fixture(scope="module")
@@ -262,6 +264,13 @@ def test_a_call_that_the_model_writes_by_itself_is_parsed_as_it_streams(head):
             "json schema",
         ),
         ({"response_format": {"type": "yaml"}}, "response_format"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": SLOW}}},
+            "response_format: the schema is too complex",
+        ),
+        ({"extra_body": {"structured_outputs": {"json": json.dumps(SLOW)}}}, "too complex"),
+        ({"extra_body": {"structured_outputs": {"json": json.dumps(WIDE)}}}, "2000 keys"),
+        ({"tools": [{"type": "function", "function": {"name": "f", "parameters": WIDE}}]}, "2000 keys"),
         ({"logit_bias": {10**8: 1}}, "logit_bias"),
         ({"logprobs": True, "top_logprobs": 500}, "logprobs"),
         ({"tool_choice": "required"}, "tool"),

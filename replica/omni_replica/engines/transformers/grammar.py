@@ -9,8 +9,8 @@ import torch
 from llguidance import LLMatcher, LLParserLimits
 
 from omni_pipeline import InvalidRequest, SamplingParams
+from omni_replica.engines.schema_limits import check_compile_cost
 from omni_replica.engines.transformers.answer import THINK_CLOSING, THINK_OPENING, Thinking
-from omni_replica.engines.transformers.schema_trial import MAX_CPU_S, compiles_within_limits
 from omni_replica.engines.transformers.tools import CallFormat, Tool, ToolChoice
 from omni_replica.engines.transformers.vocabulary import Vocabulary
 
@@ -90,9 +90,7 @@ def compile_grammar(
         start = f"{thought} {start}" if thinking == "open" else f"({opening} {thought})? {start}"
     if schema is not None and choice:  # So that a mistake in it is not blamed on the tools.
         compile_grammar(vocabulary, schema, None, calls, "none")
-    if not compiles_within_limits(msgspec.json.encode(lark.schemas)):
-        problem = f"the schema is too complex: compiling it takes over {MAX_CPU_S} s, or too much memory"
-        raise InvalidRequest(f"{param}: {problem}", param=param)
+    check_compile_cost(lark.schemas, param)
     return Matcher(vocabulary, lark.grammar(start), param)
 
 

@@ -7,12 +7,12 @@ from msgspec.structs import replace
 
 from omni_pipeline import Image, InvalidRequest, Message, SamplingParams
 from omni_replica import Request
+from omni_replica.engines.schema_limits import check_schema_limits
 from omni_replica.engines.transformers.answer import AnswerParser, TagParser, TemplateParser, Thinking
 from omni_replica.engines.transformers.chat_template import ChatTemplate
 from omni_replica.engines.transformers.grammar import compile_grammar, read_schema
 from omni_replica.engines.transformers.images import ImageInputs, ImageReader
 from omni_replica.engines.transformers.logits import LogitRules, needs_rules
-from omni_replica.engines.transformers.schema_limits import check_schema_limits
 from omni_replica.engines.transformers.tool_prompt import with_tools_as_text
 from omni_replica.engines.transformers.tools import HERMES, ToolChoice, read_tool_choice
 from omni_replica.engines.transformers.vocabulary import Vocabulary

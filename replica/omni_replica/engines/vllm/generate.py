@@ -17,6 +17,12 @@ from omni_pipeline.errors import StageFailed
 from omni_replica import Request
 from omni_replica.engines import openai_format
 from omni_replica.engines.model_kind import check_for_vllm
+from omni_replica.engines.schema_limits import (
+    SCHEMA_PARAMS,
+    check_compile_cost,
+    check_schema_limits,
+    parse_if_text,
+)
 from omni_replica.engines.tokenizer_calls import answer_without_chat, tokenized
 from omni_replica.engines.vllm.chunk_builder import ChunkBuilder
 from omni_replica.engines.vllm.engine import VllmStage
@@ -152,6 +158,8 @@ class Generate(VllmStage):
         from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 
         self._check(request.params, prompt)
+        if schema_param := next((name for name in SCHEMA_PARAMS if getattr(request.params, name)), None):
+            await asyncio.to_thread(check_schema_limits, request.params)
         messages = _NO_MESSAGES
         if prompt.messages and openai_format.has_media(prompt):
             messages = await asyncio.to_thread(openai_format.chat_messages, prompt)
@@ -162,6 +170,10 @@ class Generate(VllmStage):
         )
         chat = ChatCompletionRequest(messages=messages, stream=True, **fields)
         engine_input = await (self._render_chat(chat) if prompt.messages else self.render_raw(prompt))
+        # vLLM compiles the schema on this event loop, where a slow one would pause every stream.
+        if schema_param and (wanted := chat.extract_structured_outputs()) and wanted.json:
+            grammar = {"json_schema": parse_if_text(wanted.json)}
+            await asyncio.to_thread(check_compile_cost, [grammar], schema_param)
         tokens = _tokens_of(engine_input)
         room = max_answer_tokens(request, len(tokens), self.engine.model_config.max_model_len)
         if (request.params.min_tokens or 0) > room:

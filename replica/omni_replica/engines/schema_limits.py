@@ -1,10 +1,18 @@
-"""Refuses schemas that would take llguidance too long, or overflow its stack and so end the replica."""
+"""Refuses schemas that would take llguidance too long, or overflow its stack and so end the replica.
 
+The transformers engine always uses llguidance. vLLM falls back on it for a schema that xgrammar refuses.
+"""
+
+import json
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from omni_pipeline import InvalidRequest, SamplingParams
+from omni_replica.engines.schema_trial import MAX_CPU_S, compiles_within_limits
+
+SCHEMA_PARAMS = ("response_format", "structured_outputs", "tools")
 
 _MAX_BYTES = 512 << 10
 _MAX_KEYS = 2000  # In one object. The time to compile grows faster than the number of properties.
@@ -14,14 +22,31 @@ _MAX_REFERENCE_DEPTH = 1000
 
 def check_schema_limits(params: SamplingParams) -> None:
     """Call it before any other work on the schemas, since some of that holds the GIL."""
-    for name, value in (("tools", params.tools), ("response_format", params.response_format)):
-        if not value:
+    for name in SCHEMA_PARAMS:
+        if not (value := getattr(params, name)):
             continue
         if len(msgspec.json.encode(value)) > _MAX_BYTES:
             raise InvalidRequest(f"{name}: at most {_MAX_BYTES >> 10} KiB of JSON", param=name)
+        if name == "structured_outputs":
+            value = {key: parse_if_text(value.get(key)) for key in ("json", "structural_tag")}
         for each in (value,) if isinstance(value, dict) else value:
             if problem := _problem_with(each):
                 raise InvalidRequest(f"{name}: {problem}", param=name)
+
+
+def check_compile_cost(schemas: list[dict[str, Any]], param: str) -> None:
+    """Blocks. Each of `schemas` is a grammar of llguidance's, such as `{"json_schema": SCHEMA}`."""
+    if not compiles_within_limits(msgspec.json.encode(schemas)):
+        problem = f"the schema is too complex: compiling it takes over {MAX_CPU_S} s, or too much memory"
+        raise InvalidRequest(f"{param}: {problem}", param=param)
+
+
+def parse_if_text(schema: Any) -> Any:
+    """vLLM also takes a schema as JSON text. It refuses text that cannot be parsed."""
+    if isinstance(schema, str):
+        with suppress(ValueError, RecursionError):
+            return json.loads(schema)
+    return schema
 
 
 def _problem_with(root: dict[str, Any]) -> str | None:
