@@ -228,6 +228,15 @@ def test_a_stage_that_gives_no_times_has_one_segment_in_every_format(client):
     assert hear("vtt") == f"WEBVTT\n\n00:00:00.000 --> 00:00:00.500\n{digest} &lt;0.5 s&gt; []\n\n"
 
 
+def test_languages_and_keywords_are_other_ways_to_give_the_language_and_the_prompt(client):
+    route = ROUTES["audio/transcriptions"]
+    expected = ask(client, route, language="de", prompt="A talk. Ulm, Kiel")
+    assert ask(client, route, languages=["de"], prompt="A talk.", keywords=["Ulm", "Kiel"]) == expected
+    assert ask(client, route, extra_body={"languages": "de", "keywords": "A talk. Ulm, Kiel"}) == expected
+    assert ask(client, route, languages=["de", "fr"]).param == "languages"
+    assert "languages differ" in ask(client, route, language="fr", languages=["de"]).message
+
+
 def test_streamed_transcripts_and_speech_equal_the_whole_ones(client):
     hear, speak = client.audio.transcriptions.create, client.audio.speech.create
     *deltas, done = hear(model="test", file=SOUND, stream=True)

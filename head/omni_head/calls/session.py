@@ -10,6 +10,7 @@ from omni_head.calls.channel import Json
 from omni_head.calls.input import ServerVad, TurnDetection
 from omni_head.calls.items import Id
 from omni_head.requests.tools import MAX_TOOLS, Tool, ToolName, check_tool_names
+from omni_head.requests.transcription import check_one_language, transcription_params
 from omni_head.requests.validation import FrozenStrict, convert
 from omni_pipeline import InvalidRequest, SamplingParams, sampling
 from omni_pipeline.errors import brief
@@ -34,13 +35,10 @@ class Transcription(FrozenStrict, frozen=True, omit_defaults=True):
     delay: Literal["minimal", "low", "medium", "high", "xhigh"] = "medium"
 
     def __post_init__(self) -> None:
-        if self.language and self.languages not in ((), (self.language,)):
-            raise ValueError("language and languages differ; give one")
+        check_one_language(self.language, self.languages)
 
     def params(self) -> SamplingParams:
-        hint = " ".join(filter(None, [self.prompt, ", ".join(self.keywords)]))
-        language = self.language or next(iter(self.languages), None)
-        return SamplingParams(language=language, initial_prompt=hint or None)
+        return transcription_params(self.language, self.languages, self.prompt, self.keywords)
 
 
 class NoiseReduction(FrozenStrict, frozen=True):

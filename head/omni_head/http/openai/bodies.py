@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta
 
 from omni_head.requests.conversation import Messages
+from omni_head.requests.transcription import check_one_language, transcription_params
 from omni_head.requests.validation import Strict, convert, decode_json
 from omni_pipeline import InvalidRequest, Prompt, SamplingParams, sampling
 from omni_pipeline.config.spec import Seconds
@@ -251,15 +252,25 @@ class TranslationBody(Body, kw_only=True):
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
     stream: bool = False
 
+    def params(self) -> SamplingParams:
+        return transcription_params(self.language, (), self.prompt, ())
+
 
 class TranscriptionBody(TranslationBody, kw_only=True):
+    languages: Annotated[tuple[Name, ...], Meta(max_length=1)] = ()
+    keywords: tuple[Name, ...] = ()
     timestamp_granularities: tuple[Literal["segment", "word"], ...] = ()
 
     inert: ClassVar = {
-        **dict.fromkeys(("include", "keywords", "languages"), ()),
-        **dict.fromkeys(("known_speaker_names", "known_speaker_references"), ()),
+        **dict.fromkeys(("include", "known_speaker_names", "known_speaker_references"), ()),
         "chunking_strategy": ("auto",),
     }
+
+    def __post_init__(self) -> None:
+        check_one_language(self.language, self.languages)
+
+    def params(self) -> SamplingParams:
+        return transcription_params(self.language, self.languages, self.prompt, self.keywords)
 
 
 B = TypeVar("B", bound=Body)

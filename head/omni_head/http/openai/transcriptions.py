@@ -21,8 +21,9 @@ _TRANSLATION = Parser(TranslationBody)
 
 async def transcribe(exchange: Exchange) -> web.StreamResponse:
     fields, files = await recordings.read_form(exchange)
-    if isinstance(given := fields.get("timestamp_granularities"), str):
-        fields["timestamp_granularities"] = [given]
+    for name in ("timestamp_granularities", "languages", "keywords"):
+        if isinstance(given := fields.get(name), str):  # A list of one, sent without its brackets.
+            fields[name] = [given]
     body = _TRANSCRIPTION.from_form(fields)
     has_words = "word" in body.timestamp_granularities
     if has_words and body.response_format not in transcripts.TIMED:
@@ -57,12 +58,14 @@ async def _respond(
     audio = await recordings.decode_upload(exchange, files.pop(), route[0].stage.input_sample_rate)
     # Clients send temperature 0 by default, which must not fail on a stage that has no temperature.
     has_a_default = route[0].stage.default_sampling_params.temperature is not None
-    params = SamplingParams(
-        language=body.language or None,
-        initial_prompt=body.prompt or None,
-        temperature=body.temperature if has_a_default else body.temperature or None,
-        timestamps=is_timed or None,
-    ).over(task)
+    params = (
+        SamplingParams(
+            temperature=body.temperature if has_a_default else body.temperature or None,
+            timestamps=is_timed or None,
+        )
+        .over(body.params())
+        .over(task)
+    )
     job = exchange.job(body, Prompt(audio=audio), route, params_for(route, "text", params), body.stream)
     await submission.start(reply, job)
     if body.stream:

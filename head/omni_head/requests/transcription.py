@@ -1,0 +1,19 @@
+"""What a caller says about a recording, in an upload or in a call."""
+
+from collections.abc import Sequence
+
+from omni_pipeline import SamplingParams
+
+
+def check_one_language(language: str | None, languages: Sequence[str]) -> None:
+    """Raises ValueError, which msgspec reports with the place of the fields."""
+    if language and any(each != language for each in languages):
+        raise ValueError("language and languages differ; give one")
+
+
+def transcription_params(
+    language: str | None, languages: Sequence[str], prompt: str | None, keywords: Sequence[str]
+) -> SamplingParams:
+    """The keywords follow the prompt, which is how Whisper learns their spelling."""
+    hint = " ".join(filter(None, [prompt, ", ".join(keywords)]))
+    return SamplingParams(language=language or next(iter(languages), None), initial_prompt=hint or None)
