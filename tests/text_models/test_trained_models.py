@@ -30,6 +30,10 @@ class Capital(pydantic.BaseModel):
     capital: str
 
 
+class Forecast(pydantic.BaseModel):
+    outlook: str
+
+
 async def serve(cluster, model, *flags):
     return await (await cluster.head(model, *flags)).up(1, patience_s=300)
 
@@ -46,6 +50,10 @@ async def test_a_model_whose_template_has_no_tools_calls_one_uses_its_result_and
     second = chat.create(messages=messages, tools=[WEATHER], **fields)
     assert "sunny" in second.choices[0].message.content
     assert second.usage.prompt_tokens_details.cached_tokens > first.usage.prompt_tokens + 10
+
+    forecast = {"type": "json_schema", "json_schema": {"name": "it", "schema": Forecast.model_json_schema()}}
+    typed = chat.create(messages=messages, tools=[WEATHER], response_format=forecast, **fields).choices[0]
+    assert "sunny" in Forecast.model_validate_json(typed.message.content).outlook.lower()
 
     question = [{"role": "user", "content": "What is the capital of France?"}]
     parsed = chat.parse(messages=question, response_format=Capital, logprobs=True, **fields).choices[0]

@@ -130,7 +130,7 @@ class Planner:
             template.knows_tools and (choice is None or self._is_left_to_response_template(params, choice))
         )
         if not has_own_format:
-            messages = with_tools_as_text(messages, choice)
+            messages = with_tools_as_text(messages, choice, in_json=read_schema(params) is not None)
         tools = params.tools if choice and has_own_format else None
         variables = params.chat_template_kwargs or {}
         if effort := params.reasoning_effort:

@@ -26,12 +26,24 @@ _EXAMPLES = (
     Message("tool", "14:05", tool_call_id="example-2"),
     Message("assistant", "It is 14:05 in Tokyo."),
 )
+# A schema forbids words. A model that has been shown only words then calls its tool again, without end.
+_JSON_EXAMPLES = tuple(
+    replace(each, content=json.dumps({"answer": each.content}))
+    if each.role == "assistant" and each.content
+    else each
+    for each in _EXAMPLES
+)
 
 
-def with_tools_as_text(messages: tuple[Message, ...], choice: ToolChoice | None) -> tuple[Message, ...]:
-    """The system message lists the tools, and examples of their use follow it."""
+def with_tools_as_text(
+    messages: tuple[Message, ...], choice: ToolChoice | None, *, in_json: bool
+) -> tuple[Message, ...]:
+    """The system message lists the tools, and examples of their use follow it.
+
+    `in_json` says that an answer which is not a call must be JSON.
+    """
     if choice is None:
-        return _calls_as_text(messages)
+        return _calls_as_text(messages, in_json)
     listed = [
         {"name": t.name, "description": t.description, "parameters": t.parameters} for t in choice.tools
     ]
@@ -41,10 +53,11 @@ def with_tools_as_text(messages: tuple[Message, ...], choice: ToolChoice | None)
     )
     if messages[0].role == "system":
         instruction, messages = f"{messages[0].content}\n\n{instruction}", messages[1:]
-    return _calls_as_text((Message("system", instruction), *_EXAMPLES, *messages))
+    examples = _JSON_EXAMPLES if in_json else _EXAMPLES
+    return _calls_as_text((Message("system", instruction), *examples, *messages), in_json)
 
 
-def _calls_as_text(messages: tuple[Message, ...]) -> tuple[Message, ...]:
+def _calls_as_text(messages: tuple[Message, ...], in_json: bool) -> tuple[Message, ...]:
     """Calls become the assistant's text. Their results become one turn of the user's, so roles alternate."""
     names: dict[str | None, str] = {call.id: call.name for each in messages for call in each.tool_calls}
     written: list[Message] = []
@@ -53,7 +66,8 @@ def _calls_as_text(messages: tuple[Message, ...]) -> tuple[Message, ...]:
             results = list(turns)
             lines = [f"{names.get(m.tool_call_id, 'The function')} returned: {m.content}" for m in results]
             images = tuple(replace(each, at=0) for result in results for each in result.attachments)
-            written.append(Message("user", "\n".join([*lines, "Now answer me in words."]), images))
+            lines.append(f"Now answer me in {'JSON' if in_json else 'words'}.")
+            written.append(Message("user", "\n".join(lines), images))
             continue
         for message in turns:
             calls = "\n".join(HERMES.write(call.name, call.arguments) for call in message.tool_calls)
