@@ -96,7 +96,7 @@ test-docs: demo
 test-calls: demo .venv-clients/installed
 	$(ISOLATED) pytest tests/call_clients
 
-# Other projects' clients of the Realtime API, which need an older protobuf than .venv has.
+# Other projects' clients of OpenAI's API, which need an older protobuf than .venv has.
 # The list leaves out pipecat's resampy and numba: 200 MB that no test imports.
 .venv-clients/installed: tests/call_clients/requirements.txt | install
 	test -x .venv-clients/bin/python || $(BIN)/python -m venv --without-pip .venv-clients

@@ -5,17 +5,20 @@ import pytest
 
 from tests.call_clients.clients import API_KEY, TURN_MODEL
 from tests.cluster import Cluster
+from tests.docs.manual import block
 
 
 @pytest.fixture(scope="session")
 def voice(tmp_path_factory):
-    """The bundled pipeline, with a voice that says a sentence the same way each time."""
+    """The pipelines of docs/clients.md, with a voice that says a sentence the same way each time."""
     cluster = Cluster(tmp_path_factory.mktemp("voice"))
-    overrides = json.dumps({"speak": {"engine_args": {"noise_scale": 0, "noise_w_scale": 0}}})
-    flags = "--turn-model", TURN_MODEL, "--stage-overrides", overrides
+    for name in ("voice", "reader"):
+        (cluster.folder / f"{name}.yaml").write_text(block("clients", f"name: {name}\n").text)
+    overrides = json.dumps({"piper": {"engine_args": {"noise_scale": 0, "noise_w_scale": 0}}})
+    flags = "reader.yaml", "--turn-model", TURN_MODEL, "--stage-overrides", overrides
     try:
         head = asyncio.run(
-            cluster.head("voice", *flags, env={"OMNI_API_KEY": API_KEY, "OMNI_ADMIN_KEY": "admin"})
+            cluster.head("voice.yaml", *flags, env={"OMNI_API_KEY": API_KEY, "OMNI_ADMIN_KEY": "admin"})
         )
         yield asyncio.run(head.up(3, patience_s=300))
     finally:

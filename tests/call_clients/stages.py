@@ -23,16 +23,3 @@ class CallsItsTool(Stage):
             yield Chunk(tool_calls=(ToolCall(0, "call_1", name, arguments[:5]),))
             yield Chunk(tool_calls=(ToolCall(0, arguments=arguments[5:]),))
             request.finish_reason = "tool_calls"
-
-
-class AnswersInJson(CallsItsTool):
-    """Puts its text in the one field of the schema that it is given, if it is given one."""
-
-    honours = (*CallsItsTool.honours, "response_format")
-
-    def run(self, request):
-        for output in super().run(request):
-            if isinstance(output, str) and (format := request.params.response_format):
-                (field,) = format["json_schema"]["schema"]["properties"]
-                output = json.dumps({field: output})
-            yield from output if isinstance(output, str) else [output]

@@ -9,7 +9,7 @@ import pytest
 from websockets.asyncio.client import connect
 
 from omni_pipeline import Audio
-from tests.call_clients.clients import API_KEY, PATIENCE_S, PYTHON
+from tests.call_clients.clients import API_KEY, PATIENCE_S, PYTHON, VARIABLES
 from tests.call_clients.relay import Relay
 from tests.call_clients.twilio import Twilio
 from tests.cluster import ROOT, free_port, until
@@ -32,9 +32,7 @@ async def bridge_url(cluster, relay):
         "localhost:8000", f"127.0.0.1:{relay.port}"
     )
     _, program, *flags = shlex.split(command)
-    bridge = cluster.start(
-        PYTHON, ROOT / program, *flags, env={"OMNI_API_KEY": API_KEY, "BRIDGE_TOKEN": "secret"}
-    )
+    bridge = cluster.start(PYTHON, ROOT / program, *flags, env=VARIABLES | {"BRIDGE_TOKEN": "secret"})
     await until(lambda: "listening" in bridge.log)
     yield f"ws://127.0.0.1:{port}"
     assert "ERROR" not in bridge.log

@@ -1,15 +1,10 @@
 """Each client, with its default settings, on the `voice` pipeline."""
 
 import base64
-import re
 
 import pytest
 
-from tests.call_clients.clients import call
-
-
-def words(text):
-    return " ".join(re.findall(r"[a-z]+", text.lower()))
+from tests.call_clients.clients import call, words
 
 
 def audio_s(relay, item_id):

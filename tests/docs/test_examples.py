@@ -116,7 +116,11 @@ NOT_RUN = {
         block("call-clients", words): "make test-calls"
         for words in ("import AsyncOpenAI", "RealtimeRunner", "pipecat", "RealtimeModel", "STT", "twilio_")
     },
-    **{block("responses", words): "make test-calls" for words in ("from agents", "litellm.responses")},
+    **{
+        block("clients", words): "make test-calls"
+        for words in ("name: voice", "name: reader", "export", "langchain", "import litellm", "VoicePipeline")
+    },
+    **{block("clients", words): "make test-calls" for words in ("pipecat", "livekit")},
     block("call-clients", "<Connect>"): "needs Twilio",
     block("diffusion", "omni-head serve"): "needs a GPU",
     **{

@@ -1,6 +1,6 @@
 """A person at a microphone and a speaker, and a report of what their client told them.
 
-A driver runs as `python DRIVER RECIPE REPORT QUESTION...`. RECIPE is a block of docs/call-clients.md.
+A driver runs as `python DRIVER RECIPE REPORT QUESTION...`. RECIPE is a block of the docs.
 Each QUESTION is a file of 16-bit PCM at 24 kHz, and is spoken over the answer to the one before.
 """
 
@@ -10,11 +10,19 @@ import logging
 import runpy
 import sys
 import time
+import wave
 from collections import defaultdict
 from pathlib import Path
 
 RATE = 24_000
 FRAME_S = 0.02
+
+
+def wav_file(name, pcm):
+    with wave.open(name, "wb") as file:
+        file.setparams((1, 2, RATE, 0, "NONE", ""))
+        file.writeframes(pcm)
+    return Path(name).resolve()
 
 
 class Speaker:
@@ -25,6 +33,8 @@ class Speaker:
         self._ends_at = 0.0
         self.received_s = 0.0
         """Since it was last stopped."""
+        self.audio = bytearray()
+        """All that it was given."""
 
     @property
     def waiting_s(self):
@@ -38,6 +48,7 @@ class Speaker:
         seconds = len(audio) / self._bytes_per_s
         self._ends_at = max(self._ends_at, time.monotonic()) + seconds
         self.received_s += seconds
+        self.audio += audio
 
     def stop(self):
         """Returns the milliseconds that it dropped."""
@@ -67,12 +78,15 @@ class Caller(logging.Handler):
         logging.basicConfig(level=logging.INFO)
         logging.getLogger().addHandler(self)
         self._recipe, self._report_file, *questions = sys.argv[1:]
-        self.question_count = len(questions)
         self.speaker = Speaker()
-        sounds = [Path(each).read_bytes() for each in questions]
-        self.microphone = microphone(sounds, self.speaker, interrupts_after_s)
+        self.questions = [Path(each).read_bytes() for each in questions]
+        self.microphone = microphone(self.questions, self.speaker, interrupts_after_s)
         self.report = defaultdict(list)
         self._is_over = asyncio.Event()
+
+    @property
+    def has_asked_all(self):
+        return len(self.report["questions_ended"]) == len(self.questions)
 
     def recipe(self):
         """The names that it defines."""
@@ -81,6 +95,9 @@ class Caller(logging.Handler):
     def note(self, kind, value):
         print(f"{kind}: {value!r}", flush=True)
         self.report[kind].append(value)
+
+    def note_speech(self, pcm):
+        self.note("speech_files", str(wav_file(f"speech{len(self.report['speech_files'])}.wav", pcm)))
 
     def emit(self, record):
         self.fail(self.format(record))
@@ -94,7 +111,7 @@ class Caller(logging.Handler):
 
     def answered(self, text):
         """The client has all of an answer. Hangs up if it is to the last question."""
-        if len(self.report["questions_ended"]) == self.question_count:
+        if self.has_asked_all:
             self.note("last_answer", {"text": text, "seconds": self.speaker.received_s})
             self.hang_up()
 

@@ -2,67 +2,22 @@
 
 import asyncio
 
-from caller import RATE, Caller
+from caller import Caller
 from loguru import logger
-from pipecat.frames.frames import InputAudioRawFrame, InterruptionFrame, LLMRunFrame, TTSAudioRawFrame
+from pipecat.frames.frames import LLMRunFrame
 from pipecat.pipeline.worker import PipelineWorker
-from pipecat.transports.base_input import BaseInputTransport
-from pipecat.transports.base_output import BaseOutputTransport
-from pipecat.transports.base_transport import BaseTransport, TransportParams
 from pipecat.workers.runner import WorkerRunner
+from pipecat_transport import Transport
 
 caller = Caller()
 logger.add(caller.fail, level="ERROR")
-greeted = asyncio.Event()
-PARAMS = TransportParams(audio_in_enabled=True, audio_out_enabled=True)
-
-
-class Input(BaseInputTransport):
-    async def start(self, frame):
-        await super().start(frame)
-        await self.set_transport_ready(frame)
-        self._recording = self.create_task(self._record())
-
-    async def cleanup(self):
-        await self.cancel_task(self._recording)
-        await super().cleanup()
-
-    async def _record(self):
-        await greeted.wait()
-        async for frame in caller.microphone:
-            await self.push_audio_frame(InputAudioRawFrame(frame, RATE, 1))
-
-
-class Output(BaseOutputTransport):
-    async def start(self, frame):
-        await super().start(frame)
-        await self.set_transport_ready(frame)
-
-    async def process_frame(self, frame, direction):
-        await super().process_frame(frame, direction)
-        match frame:
-            case TTSAudioRawFrame():
-                caller.speaker.play(frame.audio)
-            case InterruptionFrame():
-                caller.speaker.stop()
-
-    async def write_audio_frame(self, frame):
-        await asyncio.sleep(frame.num_frames / frame.sample_rate)
-        return True
-
-
-class Transport(BaseTransport):
-    def input(self):
-        return Input(PARAMS)
-
-    def output(self):
-        return Output(PARAMS)
 
 
 async def main():
     recipe = caller.recipe()
     llm, user, assistant = recipe["llm"], recipe["user"], recipe["assistant"]
-    worker = PipelineWorker(recipe["pipeline"](Transport()))
+    transport = Transport(caller)
+    worker = PipelineWorker(recipe["pipeline"](transport))
 
     @llm.event_handler("on_conversation_item_created")
     async def _(llm, item_id, item):
@@ -79,9 +34,9 @@ async def main():
     async def _(aggregator, message):
         if message.interrupted:
             caller.note("interrupted", message.content)
-        elif not greeted.is_set():
+        elif not transport.unmuted.is_set():
             caller.note("greeting", message.content)
-            greeted.set()
+            transport.unmuted.set()
         elif message.content:
             caller.answered(message.content)
 
