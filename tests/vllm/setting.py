@@ -1,5 +1,7 @@
 """How vLLM is run here."""
 
+import os
+
 import psutil
 
 from tests.cluster import ROOT
@@ -20,8 +22,10 @@ ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     # The engine then has no worker process, which saves a third of its start.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    # Even an eager engine compiles its sampling functions, with a C++ compiler, at their first use.
+    "TORCHDYNAMO_DISABLE": "1",
     "OMP_NUM_THREADS": "1",  # Several engines share the cores.
-    "PYTHONPATH": str(ROOT),
+    "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT}/tests/vllm/startup",
 }
 
 
