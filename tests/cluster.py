@@ -41,12 +41,16 @@ def free_port():
     raise OSError("no free port")
 
 
-async def until(condition, patience_s=PATIENCE_S):
-    """Returns the first true value of `condition`."""
-    deadline = time.monotonic() + patience_s
+async def until(condition, patience_s=PATIENCE_S, longest_pause_s=0.02):
+    """Returns the first true value of `condition`.
+
+    With a `longest_pause_s`, it looks less often as the wait grows. That suits a condition that stays true.
+    """
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"still false: {inspect.getsource(condition).strip()}"
-        await asyncio.sleep(0.02)
+        waited_s = time.monotonic() - began
+        assert waited_s < patience_s, f"still false: {inspect.getsource(condition).strip()}"
+        await asyncio.sleep(min(max(0.02, waited_s / 20), longest_pause_s))
     return value
 
 
@@ -202,7 +206,7 @@ class Head:
         return streams
 
     async def up(self, count, patience_s=PATIENCE_S):
-        await until(lambda: len(self.replicas()) == count, patience_s)
+        await until(lambda: len(self.replicas()) == count, patience_s, longest_pause_s=0.5)
         return self
 
     async def idle(self):
