@@ -5,7 +5,8 @@ import re
 from omni_replica.speech.english.abbreviations import MAY_END, NEVER_END, NUMBERED, OPENING_WORDS
 from omni_replica.speech.markdown import SILENT_TAGS
 
-LINE_MARKERS = r"\s*+(?:(?:>|[-*+] |\d{1,9}[.)] ) *+)*+"
+# Not `(...)*+`: before Python 3.11.5, that keeps a part of a repetition that has failed.
+LINE_MARKERS = r"\s*+(?>(?:(?:>|[-*+] |\d{1,9}[.)] ) *+)*)"
 
 # A full stop ends a sentence only once the space after it has been seen: "3." may yet become "3.14".
 _BOUNDARY = re.compile(

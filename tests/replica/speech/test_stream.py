@@ -1,5 +1,7 @@
 """Sentences as they arrive, and after a failover."""
 
+import re
+
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -7,6 +9,7 @@ from hypothesis import strategies as st
 from omni_pipeline import Chunk, Prompt
 from omni_replica import Request
 from omni_replica.speech import Sentence, SentenceStream, for_espeak, speakable, splitter
+from omni_replica.speech.sentence_ends import LINE_MARKERS
 from omni_replica.speech.splitter import Splitter
 
 FRAGMENTS = [
@@ -116,3 +119,8 @@ def test_deep_and_unclosed_notation_is_read_to_its_end(unit):
 @given(st.lists(st.sampled_from([*FRAGMENTS, *"0:-&^/<>\0\u0663", "&#91;", "km", "911", "II"])).map("".join))
 def test_no_text_becomes_raw_phonemes(text):
     assert {"[", "\0"}.isdisjoint(for_espeak(speakable(text, "en"), "en-us"))
+
+
+def test_a_number_that_begins_a_line_is_not_taken_for_a_list_marker():
+    """Python before 3.11.5 gets this wrong if a group is repeated possessively."""
+    assert [re.match(LINE_MARKERS, line)[0] for line in ("12 apples", "> 12. apples")] == ["", "> 12. "]

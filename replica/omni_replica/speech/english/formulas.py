@@ -13,7 +13,7 @@ _FUNCTIONS = {
     "sqrt": "the square root",
 }
 _BIG_OPERATORS = {"∑": "sum", "∏": "product", "∫": "integral"}
-_GROUP = r"\((?:[^()]|\([^()]*\))*+\)"
+_GROUP = r"\((?>(?:[^()]|\([^()]*\))*)\)"
 _LIMIT = rf"({_GROUP}|{MINUS}?[\w.∞]+)"
 _FUNCTION = r"(?<![\w'])[fghpPO](?: ?\N{PRIME} ?)?$|\b(?:log|sine|cosine|tangent|square root|exp) ?$"
 _BINDS_TIGHTLY = f"[{TIMES}÷^√{OVER}{MINUS}]"
@@ -47,7 +47,7 @@ def _group(match: re.Match[str]) -> str:
     return f"({content})"
 
 
-_GROUPS = Rules((rf"\((?:[^()]|{_GROUP})*+\)", _group))
+_GROUPS = Rules((rf"\((?>(?:[^()]|{_GROUP})*)\)", _group))
 _POWERS = Rules(
     (r"(?<=[\w),]) ?\^ ?2(?![\d]|\.\d)", " squared "),
     (r"(?<=[\w),]) ?\^ ?3(?![\d]|\.\d)", " cubed "),
