@@ -29,6 +29,13 @@ def shared_bytes(*pids):
     return sum(files.values())
 
 
+def in_dev_shm(*pids):
+    """The files there that they have open or mapped. Other programs, such as vLLM, make files there too."""
+    held = [file.path for pid in pids for file in psutil.Process(pid).open_files()]
+    held += [word for pid in pids for word in Path(f"/proc/{pid}/maps").read_text().split()]
+    return {Path(path) for path in held if path.startswith("/dev/shm/")}
+
+
 def holder(head):
     return next((row for row in head.replicas(None, "make") if row["pinned_bytes"]), None)
 
@@ -104,20 +111,22 @@ async def test_a_frozen_producer_does_not_hang_its_consumer(cluster, gate):
 
 
 async def test_either_end_may_die_in_the_middle_of_a_stream_and_nothing_is_left(cluster, tmp_path):
-    files = set(Path("/dev/shm").iterdir())
+    files = set()
     head = await gated(cluster, tmp_path / "open", engine_args={"pause_s": 0.02})
     (stream,) = await head.flowing(1, 100)
     for name in ("make", "check"):
-        head.processes.pop(head.busiest(name)["pid"]).kill()
+        files |= in_dev_shm(victim := head.busiest(name)["pid"])
+        head.processes.pop(victim).kill()
         goal = len(stream.text) + 30
         await until(lambda goal=goal: len(stream.text) > goal)
     assert await stream.whole() == counting(100)
 
     (stream,) = await head.flowing(1, 1000)
     assert shared_bytes(*head.processes)
+    files |= in_dev_shm(*head.processes)
     stream.task.cancel()
     await until(lambda: not holder(head) and not shared_bytes(*head.processes))
-    assert set(Path("/dev/shm").iterdir()) <= files
+    assert not [file for file in files if file.exists()]
 
 
 async def test_a_stage_that_goes_on_without_its_lost_items_fails_the_request(cluster, tmp_path):
