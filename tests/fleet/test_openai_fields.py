@@ -233,6 +233,7 @@ def test_languages_and_keywords_are_other_ways_to_give_the_language_and_the_prom
     expected = ask(client, route, language="de", prompt="A talk. Ulm, Kiel")
     assert ask(client, route, languages=["de"], prompt="A talk.", keywords=["Ulm", "Kiel"]) == expected
     assert ask(client, route, extra_body={"languages": "de", "keywords": "A talk. Ulm, Kiel"}) == expected
+    assert ask(client, route, extra_body={"languages": ""}) == ask(client, route)
     assert ask(client, route, languages=["de", "fr"]).param == "languages"
     assert "languages differ" in ask(client, route, language="fr", languages=["de"]).message
 

@@ -7,7 +7,7 @@ from omni_pipeline import SamplingParams
 
 def check_one_language(language: str | None, languages: Sequence[str]) -> None:
     """Raises ValueError, which msgspec reports with the place of the fields."""
-    if language and any(each != language for each in languages):
+    if language and any(each not in ("", language) for each in languages):
         raise ValueError("language and languages differ; give one")
 
 
@@ -16,4 +16,5 @@ def transcription_params(
 ) -> SamplingParams:
     """The keywords follow the prompt, which is how Whisper learns their spelling."""
     hint = " ".join(filter(None, [prompt, ", ".join(keywords)]))
-    return SamplingParams(language=language or next(iter(languages), None), initial_prompt=hint or None)
+    named = next(filter(None, [language, *languages]), None)
+    return SamplingParams(language=named, initial_prompt=hint or None)
