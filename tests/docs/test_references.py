@@ -1,5 +1,6 @@
 """What the docs point at exists, and their tables are complete."""
 
+import importlib
 import re
 
 import pytest
@@ -31,3 +32,9 @@ def test_the_readme_lists_every_page_and_every_measure_is_explained():
     names = [*StageMetrics.__struct_fields__, *(each.metric for each in measures.OF_A_STAGE)]
     guide = (ROOT / "docs/observability.md").read_text()
     assert [name for name in names if f"`{name}`" not in guide] == []
+
+
+@pytest.mark.parametrize("package", ["omni_head", "omni_pipeline", "omni_replica"])
+def test_the_docs_say_where_each_public_name_is_imported_from(package):
+    rows = re.findall(rf"^\| `{package}` \|.*", "".join(map(prose, PAGES)), re.MULTILINE)
+    assert [name for name in importlib.import_module(package).__all__ if f"`{name}`" not in str(rows)] == []
