@@ -80,6 +80,16 @@ class Deployment:
                 )
             await self.scaler.start()
 
+    @property
+    def is_connecting(self) -> bool:
+        """Whether some stage has no replica up, although the launcher has one that has loaded."""
+        return any(
+            self.launcher and not stage.up and self.launcher.count(pool) > len(stage.launches)
+            for each in self.head.pipelines.current
+            for pool in each.pools.values()
+            if (stage := self.head.fleet.stage(pool.name))
+        )
+
     async def start_and_wait(self, timeout_s: float) -> None:
         """Starts the replicas and waits until all are up, or with no launcher, one of each stage."""
         await self.start_replicas()

@@ -219,6 +219,7 @@ async def test_a_pipeline_that_cannot_load_leaves_the_others_serving(cluster):
     ]
     assert [head.metric("pipeline_ready", pipeline=name) for name in ("good", "broken")] == [1, 0]
     assert await served_by(head, "good") == "good"
+    await until(lambda: f"ready: {head.url}/v1 (no replica of broken/only is up)" in head.process.log)
     before = set(series(head))
 
     later = cluster.pipeline(custom("FailsToLoad"), name="later")
@@ -228,6 +229,13 @@ async def test_a_pipeline_that_cannot_load_leaves_the_others_serving(cluster):
     text = await command(cluster, head, "status")
     assert "good is ready." in text and "broken is not ready: no replica is up for broken/only." in text
     assert re.search(r"later is not served\.\n  Version \w+ was reverted: .*the weights are corrupt", text)
+
+
+async def test_serve_says_ready_only_once_the_last_pipelines_replica_is_up(cluster):
+    slow = cluster.pipeline(synthetic(load_s=1), name="slow")
+    head = await cluster.head(cluster.pipeline(synthetic(), name="quick"), slow)
+    await until(lambda: "ready: " in head.process.log)
+    assert head.process.log.split("ready: ")[0].count(" is up at ") == 2
 
 
 async def test_a_pipeline_that_hangs_while_it_loads_does_not_keep_another_from_scaling(cluster):

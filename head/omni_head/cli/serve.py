@@ -213,7 +213,7 @@ async def _keep_serving(deployment: Deployment, others: ExtraHeads, url: str) ->
     await others.start()
     await deployment.start_replicas()
     head = deployment.head
-    await head.until(lambda: head.is_ready or not head.fleet.lost_stages)
+    await head.until(lambda: (head.is_ready and not deployment.is_connecting) or not head.fleet.lost_stages)
     missing = f" (no replica of {', '.join(head.fleet.lost_stages)} is up)" if head.fleet.lost_stages else ""
     log.info("ready: %s/v1%s", url, missing)
     await asyncio.Future()
