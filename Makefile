@@ -145,7 +145,7 @@ lint: install
 proto: install
 	$(call PROTOC,proto)
 
-# Needs etcd, and root.
+# Needs root, and Debian's etcd-server, redis-server, asterisk-core-sounds-en and asterisk-core-sounds-en-wav.
 bench: .venv-dynamo/installed
 	$(ISOLATED) benchmarks.compare --plot docs/peers.svg
 	$(ISOLATED) benchmarks.payloads cpu --mib 0
@@ -157,7 +157,7 @@ bench: .venv-dynamo/installed
 	$(BIN)/python -m benchmarks.isolation
 	$(BIN)/python -m benchmarks.transcription
 	$(BIN)/python -m benchmarks.streams
-	$(BIN)/python -m benchmarks.stored
+	$(BIN)/python -m benchmarks.stored --tokens 256
 	$(BIN)/python -m benchmarks.listeners
 	$(BIN)/python -m benchmarks.voice
 	for each in turn barge-in load hour; do $(BIN)/python -m benchmarks.calls $$each || exit; done
