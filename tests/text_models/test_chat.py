@@ -1,6 +1,8 @@
 """Tools, schemas, reasoning, penalties and logprobs, with tiny random models."""
 
+import asyncio
 import json
+import threading
 from contextlib import contextmanager
 
 import jsonschema
@@ -11,6 +13,7 @@ from omni_pipeline import Chunk, Message, Prompt, SamplingParams, ToolCall
 from omni_replica import Request
 from omni_replica.engines.transformers import Transformers
 from omni_replica.server.control import unsupported_controls
+from tests.cluster import until
 from tests.replica import chat_templates as templates
 from tests.replica.driver import Driver
 from tests.replica.tiny import save_language_model
@@ -302,3 +305,25 @@ async def test_a_request_goes_on_through_a_reset_of_the_cache_and_leaves_nothing
 def test_a_stage_without_a_cache_says_that_it_has_none_to_reset(folder):
     unsupported = unsupported_controls(Transformers(folder, prefix_cache=False))
     assert "keeps no prefix cache" in unsupported["reset_prefix_cache"]
+
+
+async def test_a_prompt_that_waits_behind_another_is_reported_as_queued(folder):
+    stage, has_begun, may_end = Transformers(folder), threading.Event(), threading.Event()
+    first, second = (Request(Prompt(token_ids=(5, 6)), SamplingParams(max_tokens=1)) for _ in range(2))
+
+    @stage.model.register_forward_pre_hook
+    def hold(model, inputs):
+        has_begun.set()
+        may_end.wait(60)
+
+    async def run(request):
+        return [chunk async for chunk in stage.run(request)]
+
+    running = [asyncio.create_task(run(first))]
+    assert await asyncio.to_thread(has_begun.wait, 60)
+    running.append(asyncio.create_task(run(second)))
+    await until(lambda: second.queued.is_held_up)
+    assert not first.queued.is_held_up
+    may_end.set()
+    await asyncio.gather(*running)
+    assert second.queued.total_s > 0.5 and not second.queued.is_held_up

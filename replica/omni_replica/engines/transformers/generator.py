@@ -96,6 +96,7 @@ class Generator:
         loop, limit = asyncio.get_running_loop(), len(prompt) + count
         sequence = _Sequence(list(prompt), limit, request, loop, ends, rules, images, read=len(prompt))
         sequence.cache_resets = self._prefixes.resets if self._prefixes else 0
+        request.queued.start()
         self._arrivals.put(sequence)
         try:
             while sequence.read < sequence.limit:
@@ -128,6 +129,7 @@ class Generator:
         while budget > 0 and (sequence := self._most_urgent()):
             if sequence.is_closed:
                 continue
+            sequence.request.queued.stop()
             budget -= len(sequence.tokens)
             try:
                 if batch := sequence.prefilled or self._prefill(sequence):
@@ -144,6 +146,7 @@ class Generator:
         known: Layers = self._prefixes.find(sequence.cache_scope, sequence.tokens) if self._prefixes else {}
         if images and length_of(known) < images.end:  # A model takes all of a prompt's images or none.
             sequence.request.cached_tokens = 0 if self._prefixes else None
+            sequence.request.queued.start()
             self._image_thread.submit(self._prefill_with_images, sequence, images)
             return None
         if self._prefixes:
@@ -153,6 +156,7 @@ class Generator:
     @torch.inference_mode()
     def _prefill_with_images(self, sequence: _Sequence, images: ImageInputs) -> None:
         """An image takes as long as hundreds of steps, which the running streams should not wait for."""
+        sequence.request.queued.stop()
         try:
             if not sequence.is_closed:
                 inputs = images.for_model(len(sequence.tokens), self._forward.device)
