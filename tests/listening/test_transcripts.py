@@ -159,6 +159,24 @@ def test_speech_after_the_place_where_whisper_stops_is_kept(whisper, say):
     assert words(heard["a beep"]) == words(" ".join(SENTENCES[:2]))
 
 
+def test_a_long_recording_gets_timestamps_only_where_its_text_skips_speech(whisper, say, monkeypatch):
+    first, second, third, fourth = map(say, SENTENCES)
+    decoded, decode = [], whisper._decoder.decode
+
+    def spy(rows, prefix, between_steps):
+        drafts = decode(rows, prefix, between_steps)
+        decoded.extend((prefix.timestamps, words(draft.text)) for draft in drafts)
+        return drafts
+
+    monkeypatch.setattr(whisper._decoder, "decode", spy)
+    faint_ending = joined(first, second, silence(0.5), third * 0.02, fourth * 0.02)
+    heard = hear(whisper, joined(third, fourth, silence(30), faint_ending))
+    assert words(heard.text) == words(" ".join(SENTENCES[2:] + SENTENCES))
+    untimed = sorted(text for has_timestamps, text in decoded if not has_timestamps)
+    assert untimed == [words(" ".join(SENTENCES[2:])), words(" ".join(SENTENCES[:2]))]
+    assert next(text for has_timestamps, text in decoded if has_timestamps)[:2] == ["the", "weather"]
+
+
 def test_segments_have_the_times_of_the_recording(whisper):
     recording = joined(hiss(35, -45), QUESTION, silence(62), QUESTION * 0.01, tone(5, 1000))
     heard = hear(whisper, recording, timestamps=True)

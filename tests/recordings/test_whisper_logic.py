@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from omni_pipeline.media.voice_activity import SAMPLE_RATE, Span
-from omni_replica.engines.whisper.transcript import unheard
+from omni_replica.engines.whisper.transcript import skips_speech, unheard
 from omni_replica.engines.whisper.window_queue import Entry, WindowQueue
 from omni_replica.engines.whisper.words import align, group_tokens
 
@@ -67,6 +67,20 @@ def test_the_words_after_an_early_stop_are_decoded_again(last_end, is_unfinished
 
     found = unheard(span(0, 29), [span(0, 23), span(23, last_end)], [span(0, 28)], is_unfinished)
     assert found == (kept, again_from and span(again_from, 29))
+
+
+@pytest.mark.parametrize(
+    ("edges", "skips"),
+    [
+        ([0, 0.6, 1.2, 1.8, 10.1, 10.7, 11.3, 13], False),  # One token also spans the pause.
+        ([0, 1, 1.8, 10.1, 10.7, 11.3, 13], True),
+        ([0, 0.6, 1.2, 1.8, 13], True),
+        ([0, 13], True),  # No text.
+    ],
+)
+def test_text_skips_speech_if_two_tokens_would_be_too_long(edges, skips):
+    speech = [Span(0, 2 * SAMPLE_RATE), Span(10 * SAMPLE_RATE, 12 * SAMPLE_RATE)]
+    assert skips_speech([round(edge * SAMPLE_RATE) for edge in edges], speech) == skips
 
 
 def test_tokens_start_where_attention_moves_to_them_in_spite_of_noise():

@@ -13,7 +13,7 @@ from omni_replica.engines.whisper.languages import language_name
 from omni_replica.engines.whisper.prefix import Prefix
 from omni_replica.engines.whisper.sections import Section
 from omni_replica.engines.whisper.windows import speech_within, split_window
-from omni_replica.engines.whisper.words import time_words
+from omni_replica.engines.whisper.words import time_words, token_starts
 
 if TYPE_CHECKING:
     from omni_replica.engines.whisper.decoder import Decoder, Row
@@ -22,6 +22,7 @@ _TIMESTAMP_STEP = SAMPLE_RATE // 50
 _TIMESTAMP_ERROR = SAMPLE_RATE * 3 // 10
 _MIN_SKIPPED_S = 1  # Less speech than this after the last timestamp is only that timestamp's error.
 _MIN_UNFINISHED_S = 0.2  # The same, if Whisper has shown that it had more to write.
+_MAX_TOKEN_PAIR_S = 1.4  # Of speech. Two tokens seldom take this long, even from a slow speaker.
 
 
 @dataclass(eq=False)
@@ -46,6 +47,13 @@ class Window:
     prefix: Prefix
     is_sparse: bool = False
     """Whether to try it with sparse padding."""
+    is_untimed: bool = False
+    """Whether its prefix has no timestamps, and it is to be decoded again with them if speech is skipped."""
+
+    def part(self, span: Span) -> "Window":
+        """For a part that has to be decoded again, which takes no shortcut."""
+        prefix = self.prefix._replace(timestamps=self.prefix.timestamps or self.is_untimed)
+        return Window(self.transcript, self.section, span, prefix)
 
 
 @dataclass
@@ -57,12 +65,19 @@ class Heard:
 
 
 def interpret(window: Window, row: "Row", draft: Draft, decoder: "Decoder") -> Heard:
-    """Turns a window's draft into segments. Each part of it that is left is at least 1 s shorter."""
+    """Turns a window's draft into segments.
+
+    Each part of it that is left is at least 1 s shorter, except that an untimed window may be left whole.
+    """
     section, span, no_speech_prob = window.section, window.span, row.window.no_speech_prob
     if is_hallucinated(draft, no_speech_prob):
         return Heard()
     if needs_split(draft, span.seconds):
         return Heard(rest=split_window(section.samples, section.speech, span))
+    if window.is_untimed:
+        starts = token_starts(draft.tokens, row, window.prefix.translate, span, decoder)
+        if skips_speech([*starts, span.end], section.speech):
+            return Heard(rest=[span])
     parts = [each for each in _parts(span, draft, decoder) if decoder.text(draft.tokens[each[1]]).strip()]
     last_two = draft.tokens[-2:]  # Two timestamps at the end are Whisper's sign that it has more to write.
     is_unfinished = len(last_two) == 2 and min(last_two) >= decoder.first_timestamp
@@ -84,6 +99,17 @@ def interpret(window: Window, row: "Row", draft: Draft, decoder: "Decoder") -> H
         )
         heard.words += own
     return heard
+
+
+def skips_speech(edges: Sequence[int], speech: Sequence[Span]) -> bool:
+    """Whether two neighbouring tokens stand for more speech than they could. `edges` are around each token.
+
+    The alignment gives skipped speech to the tokens on either side of it.
+    """
+    pairs = map(Span, edges, [*edges[2:], edges[-1]])
+    return any(
+        sum(each.seconds for each in speech_within(speech, pair)) > _MAX_TOKEN_PAIR_S for pair in pairs
+    )
 
 
 def unheard(

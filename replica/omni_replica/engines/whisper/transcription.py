@@ -134,12 +134,15 @@ class Transcription:
         is_phrase = (
             is_whole and Span(section.speech[0].start, section.speech[-1].end).seconds <= _MAX_PHRASE_S
         )
-        # Timestamps reveal when Whisper stops early. A single phrase is transcribed better without them.
-        timestamps = bool(params.timestamps) or (self._shared.has_timestamps and not is_phrase)
+        # Timestamps reveal when Whisper stops early, but it hears words better without them. So a single
+        # phrase has none, and a long recording has them only where its text turns out to skip speech.
+        may_stop_early = self._shared.has_timestamps and not is_phrase
+        is_untimed = may_stop_early and not (self._is_short or params.timestamps or params.word_timestamps)
+        timestamps = bool(params.timestamps) or (may_stop_early and not is_untimed)
         prefix = Prefix(params.initial_prompt, timestamps, bool(params.translate))
         is_sparse = self._shared.may_be_sparse and not (params.temperature or params.word_timestamps)
         is_sparse &= is_whole and len(section.windows) == 1 and spans[0].seconds <= _MAX_SPARSE_S
-        windows = [Window(self._transcript, section, span, prefix, is_sparse) for span in spans]
+        windows = [Window(self._transcript, section, span, prefix, is_sparse, is_untimed) for span in spans]
         tasks = [asyncio.create_task(each) for each in map(self._hear, windows, self._submit(windows))]
         for task in tasks:
             self._tasks.add(task)
@@ -153,7 +156,7 @@ class Transcription:
     async def _hear(self, window: Window, decoding: asyncio.Future[Heard]) -> Heard:
         """All of the window's text, with that of the parts that have to be decoded again."""
         heard = await decoding
-        parts = [Window(self._transcript, window.section, span, window.prefix) for span in heard.rest]
+        parts = [window.part(span) for span in heard.rest]
         for more in await asyncio.gather(*map(self._hear, parts, self._submit(parts))) if parts else ():
             heard = Heard(heard.segments + more.segments, heard.words + more.words)
         return heard

@@ -38,9 +38,7 @@ def time_words(
 ) -> list[list[Word]]:
     """The words of each of a window's segments, which are given as tokens. `spoken` is where they are."""
     texts = [[token for token in tokens if token < decoder.end_of_text] for tokens in segments]
-    positions = max((spoken.end - spoken.start) // _POSITION, 1)
-    attention = decoder.attention(row, translate, [token for text in texts for token in text], positions)
-    starts = (spoken.start + align(attention) * _POSITION).tolist()
+    starts = token_starts([token for text in texts for token in text], row, translate, spoken, decoder)
     has_spaces, words, offset = translate or row.language not in _WITHOUT_SPACES, [], 0
     for text in texts:
         own = []
@@ -51,6 +49,14 @@ def time_words(
         words.append(own)
         offset += len(text)
     return words
+
+
+def token_starts(
+    tokens: Sequence[int], row: "Row", translate: bool, spoken: Span, decoder: "Decoder"
+) -> list[int]:
+    """The sample at which each text token starts, and then the one at which the text ends."""
+    attention = decoder.attention(row, translate, tokens, max((spoken.end - spoken.start) // _POSITION, 1))
+    return [spoken.start + position * _POSITION for position in align(attention).tolist()]
 
 
 def align(attention: NDArray[np.float32]) -> NDArray[np.intp]:
