@@ -13,16 +13,19 @@ Heads = dict[int, list[int]]
 """By decoder layer."""
 
 
-def heads_of(model: Any) -> Heads:
-    """Those that the checkpoint names, or else all in the decoder's second half.
-
-    A distilled checkpoint may still name its teacher's.
-    """
+def named_heads(model: Any) -> Heads:
+    """Those that the checkpoint names, if it has them all. A distilled one may still name its teacher's."""
     layers, count = model.config.decoder_layers, model.config.decoder_attention_heads
-    named = getattr(model.generation_config, "alignment_heads", None)
-    if not named or any(layer >= layers or head >= count for layer, head in named):
-        return {layer: list(range(count)) for layer in range(layers // 2, layers)}
+    named = getattr(model.generation_config, "alignment_heads", None) or ()
+    if any(layer >= layers or head >= count for layer, head in named):
+        return {}
     return {layer: [head for own, head in named if own == layer] for layer, _ in named}
+
+
+def later_heads(model: Any) -> Heads:
+    """All in the decoder's second half. They are slower to read than a few named ones, and less exact."""
+    layers, count = model.config.decoder_layers, model.config.decoder_attention_heads
+    return {layer: list(range(count)) for layer in range(layers // 2, layers)}
 
 
 def weights(

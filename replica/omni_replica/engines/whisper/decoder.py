@@ -58,7 +58,8 @@ class Decoder:
         """Every text token has a lower id than this."""
         no_timestamps: int = processor.tokenizer.convert_tokens_to_ids("<|notimestamps|>")
         self._no_speech, self.first_timestamp = no_timestamps - 1, no_timestamps + 1
-        self._heads = alignment_heads.heads_of(model)
+        named = alignment_heads.named_heads(model)
+        self._heads, self.has_named_heads = named or alignment_heads.later_heads(model), bool(named)
 
     def encode(
         self, clips: Sequence[NDArray[np.float32]], between_steps: Callable[[], None], padding_stride: int = 1

@@ -55,6 +55,7 @@ class Whisper(Stage):
             Worker(partial(transcribe, self._decoder, stride), max_batch_size, max_batch_wait_ms / 1e3),
             partial(cut_section, detector=VoiceActivityDetector()),
             self._decoder.has_timestamps,
+            may_be_untimed=self._decoder.has_named_heads,
             may_be_sparse=stride > 1,
             sections_ahead=max(max_batch_size // _WINDOWS_PER_SECTION - 1, 1),
         )

@@ -28,6 +28,7 @@ class Shared(NamedTuple):
     worker: Worker
     cut_section: Callable[[Audio, int, float], Section]
     has_timestamps: bool
+    may_be_untimed: bool
     may_be_sparse: bool
     sections_ahead: int
 
@@ -134,14 +135,15 @@ class Transcription:
         is_phrase = (
             is_whole and Span(section.speech[0].start, section.speech[-1].end).seconds <= _MAX_PHRASE_S
         )
+        is_sparse = self._shared.may_be_sparse and not (params.temperature or params.word_timestamps)
+        is_sparse &= is_whole and len(section.windows) == 1 and spans[0].seconds <= _MAX_SPARSE_S
         # Timestamps reveal when Whisper stops early, but it hears words better without them. So a single
         # phrase has none, and a long recording has them only where its text turns out to skip speech.
         may_stop_early = self._shared.has_timestamps and not is_phrase
-        is_untimed = may_stop_early and not (self._is_short or params.timestamps or params.word_timestamps)
+        is_untimed = may_stop_early and self._shared.may_be_untimed and not (self._is_short or is_sparse)
+        is_untimed &= not (params.timestamps or params.word_timestamps)
         timestamps = bool(params.timestamps) or (may_stop_early and not is_untimed)
         prefix = Prefix(params.initial_prompt, timestamps, bool(params.translate))
-        is_sparse = self._shared.may_be_sparse and not (params.temperature or params.word_timestamps)
-        is_sparse &= is_whole and len(section.windows) == 1 and spans[0].seconds <= _MAX_SPARSE_S
         windows = [Window(self._transcript, section, span, prefix, is_sparse, is_untimed) for span in spans]
         tasks = [asyncio.create_task(each) for each in map(self._hear, windows, self._submit(windows))]
         for task in tasks:
