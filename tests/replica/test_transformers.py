@@ -112,7 +112,8 @@ async def test_resuming_at_any_token_gives_the_same_text_stop_and_usage(llama, t
     for cut in range(1, len(whole.chunks) + 1):
         resumed = driver.start("cut", committed=whole.chunks[:cut], stop=unstopped[25:29], **params)
         done = await resumed.ending()
-        assert replace(done, usage=replace(done.usage, cached_tokens=ending.usage.cached_tokens)) == ending
+        usage = replace(done.usage, cached_tokens=ending.usage.cached_tokens)
+        assert replace(done, usage=usage, queued_s=ending.queued_s) == ending
         assert resumed.chunks == whole.chunks[cut:]
 
 
