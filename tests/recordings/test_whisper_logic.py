@@ -72,13 +72,14 @@ def test_the_words_after_an_early_stop_are_decoded_again(last_end, is_unfinished
 @pytest.mark.parametrize(
     ("edges", "skips"),
     [
-        ([0, 0.6, 1.2, 1.8, 10.1, 10.7, 11.3, 13], False),  # One token also spans the pause.
-        ([0, 1, 1.8, 10.1, 10.7, 11.3, 13], True),
+        ([0, 0.6, 1.2, 1.8, 10.1, 10.7, 11.3, 11.8, 13], False),  # One token also spans the pause.
+        ([0, 0.6, 1.2, 1.8, 10.1, 10.7, 11.3, 13], True),
+        ([0, 1, 1.8, 10.1, 10.7, 11.3, 11.8, 13], True),
         ([0, 0.6, 1.2, 1.8, 13], True),
         ([0, 13], True),  # No text.
     ],
 )
-def test_text_skips_speech_if_two_tokens_would_be_too_long(edges, skips):
+def test_text_skips_speech_if_two_tokens_are_too_long_or_speech_follows_its_end(edges, skips):
     speech = [Span(0, 2 * SAMPLE_RATE), Span(10 * SAMPLE_RATE, 12 * SAMPLE_RATE)]
     assert skips_speech([round(edge * SAMPLE_RATE) for edge in edges], speech) == skips
 

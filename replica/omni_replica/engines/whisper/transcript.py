@@ -23,6 +23,7 @@ _TIMESTAMP_ERROR = SAMPLE_RATE * 3 // 10
 _MIN_SKIPPED_S = 1  # Less speech than this after the last timestamp is only that timestamp's error.
 _MIN_UNFINISHED_S = 0.2  # The same, if Whisper has shown that it had more to write.
 _MAX_TOKEN_PAIR_S = 1.4  # Of speech. Two tokens seldom take this long, even from a slow speaker.
+_MAX_AFTER_TEXT_S = 0.5  # Of speech after the last token.
 
 
 @dataclass(eq=False)
@@ -71,7 +72,7 @@ def interpret(window: Window, row: "Row", draft: Draft, decoder: "Decoder") -> H
     """
     section, span, no_speech_prob = window.section, window.span, row.window.no_speech_prob
     if is_hallucinated(draft, no_speech_prob):
-        return Heard()
+        return Heard(rest=[span] if window.is_untimed else [])
     if needs_split(draft, span.seconds):
         return Heard(rest=split_window(section.samples, section.speech, span))
     if window.is_untimed:
@@ -102,14 +103,16 @@ def interpret(window: Window, row: "Row", draft: Draft, decoder: "Decoder") -> H
 
 
 def skips_speech(edges: Sequence[int], speech: Sequence[Span]) -> bool:
-    """Whether two neighbouring tokens stand for more speech than they could. `edges` are around each token.
+    """Whether the text leaves out speech. `edges` has each token's start, the text's end and the window's.
 
-    The alignment gives skipped speech to the tokens on either side of it.
+    The alignment gives skipped speech to the two tokens beside it, or leaves it after the end of the text.
     """
-    pairs = map(Span, edges, [*edges[2:], edges[-1]])
-    return any(
-        sum(each.seconds for each in speech_within(speech, pair)) > _MAX_TOKEN_PAIR_S for pair in pairs
-    )
+
+    def speech_s(start: int, end: int) -> float:
+        return sum(each.seconds for each in speech_within(speech, Span(start, end)))
+
+    longest_pair_s = max(map(speech_s, edges, edges[2:]), default=0)
+    return longest_pair_s > _MAX_TOKEN_PAIR_S or speech_s(*edges[-2:]) > _MAX_AFTER_TEXT_S
 
 
 def unheard(
