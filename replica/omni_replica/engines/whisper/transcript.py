@@ -49,10 +49,10 @@ class Window:
     is_sparse: bool = False
     """Whether to try it with sparse padding."""
     is_untimed: bool = False
-    """Whether its prefix has no timestamps, and it is to be decoded again with them if speech is skipped."""
+    """Whether to try it without timestamps first. If that skips speech, it is decoded again with them."""
 
     def part(self, span: Span) -> "Window":
-        """For a part that has to be decoded again, which takes no shortcut."""
+        """The window for a part that has to be decoded again. It is neither sparse nor untimed."""
         prefix = self.prefix._replace(timestamps=self.prefix.timestamps or self.is_untimed)
         return Window(self.transcript, self.section, span, prefix)
 
@@ -103,9 +103,10 @@ def interpret(window: Window, row: "Row", draft: Draft, decoder: "Decoder") -> H
 
 
 def skips_speech(edges: Sequence[int], speech: Sequence[Span]) -> bool:
-    """Whether the text leaves out speech. `edges` has each token's start, the text's end and the window's.
+    """Whether the text leaves out some of the window's speech.
 
-    The alignment gives skipped speech to the two tokens beside it, or leaves it after the end of the text.
+    `edges` are the samples at which each token starts, the text ends, and the window ends. Skipped speech
+    makes the two tokens beside it seem too long, or remains after the end of the text.
     """
 
     def speech_s(start: int, end: int) -> float:
