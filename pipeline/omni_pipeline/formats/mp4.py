@@ -7,6 +7,9 @@ from fractions import Fraction
 import av
 import PIL.Image
 
+# Without cpu-independent, x264's AVX-512 code gives the same frames different bytes from run to run.
+_OPTIONS = {"crf": "18", "x264-params": "cpu-independent=1"}
+
 
 def encode(frames: Sequence[PIL.Image.Image], fps: float) -> bytes:
     """H.264 with 4:2:0 colour, which every player supports. An odd width or height is scaled to even."""
@@ -14,7 +17,7 @@ def encode(frames: Sequence[PIL.Image.Image], fps: float) -> bytes:
         raise ValueError("a video needs at least one frame")
     file = io.BytesIO()
     with av.open(file, "w", format="mp4") as container:
-        stream = container.add_stream("h264", Fraction(fps).limit_denominator(1001), {"crf": "18"})
+        stream = container.add_stream("h264", Fraction(fps).limit_denominator(1001), _OPTIONS)
         codec = stream.codec_context
         codec.width, codec.height = (side + side % 2 for side in frames[0].size)
         codec.pix_fmt = "yuv420p"
