@@ -1,10 +1,8 @@
 """Compares this checkout with another commit of omnifleet, to show what a change costs."""
 
-import io
 import os
 import statistics
 import subprocess
-import tarfile
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -33,8 +31,8 @@ def source_of(ref: str) -> Iterator[Path]:
     archive = subprocess.run(["git", "-C", ROOT, "archive", ref], capture_output=True)
     if archive.returncode:
         raise click.BadParameter(archive.stderr.decode().strip(), param_hint="REF")
-    with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder, filter="data")
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
         yield Path(folder)
 
 
