@@ -62,6 +62,16 @@ async def test_a_voice_picks_its_stage_on_every_route(head, voice, asked):
         assert heard(b"".join(base64.b64decode(each["delta"]) for each in deltas)) == (asked, "0 1 ")
 
 
+@pytest.mark.parametrize(
+    ("voice", "advice"),
+    [("ana", 'did you mean "anna"?'), ("zz", "known: ryan, Vivian, anna, ben, onyx, nova")],
+)
+def test_an_unknown_voice_is_compared_with_those_of_every_stage(head, voice, advice):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        head.client().audio.speech.create(model="test", voice=voice, input="Hello.")
+    assert refusal.value.param == "voice" and advice in refusal.value.body["message"]
+
+
 async def test_a_voice_picks_its_stage_in_python(head):
     async with AsyncOmni(str(head.pipeline), coordinator=head.coordinator) as omni:
         for voice, asked in CHOICES:

@@ -179,9 +179,19 @@ async def with_uploaded_voice(head: Head, job: Job) -> Job:
     if stage is None or (asked := job.params.get(stage.name)) is None or asked.voice_sample:
         return job
     if (sample := await uploaded_sample(head, job.version, job.tenant, stage, asked.voice)) is None:
+        _check_some_stage_has(head, job.version, stage, asked.voice)
         return job
     params = {
         name: replace(each, voice=None) if each.voice == asked.voice else each
         for name, each in job.params.items()
     }
     return replace(job, params=params | {stage.name: replace(asked, voice=None, voice_sample=sample)})
+
+
+def _check_some_stage_has(head: Head, version: Version, chosen: StageSpec, name: str | None) -> None:
+    """Where several stages speak, the chosen one's own error would leave out the others' voices."""
+    if name is None or name in DEFAULT_VOICE_NAMES or len(voice_stages(version.pipeline)) < 2:
+        return
+    welcome, known = head.fleet.welcome(version.pools[chosen.name]), own_voices(head, [version])
+    if welcome and welcome.voices and name.casefold() not in map(str.casefold, known):
+        raise InvalidRequest(unknown("voice", name, known), param="voice")
