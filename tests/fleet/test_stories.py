@@ -1,9 +1,12 @@
 """status, explain and the log tell an operator what has happened."""
 
+import asyncio
 import json
 import os
 import re
 import signal
+
+import aiohttp
 
 from tests.cluster import counting, custom, synthetic, until
 
@@ -45,6 +48,26 @@ async def test_explain_tells_of_a_wait_and_a_failover_both_live_and_afterwards(c
     assert measures["longest_gap_s"] >= done["started_at"] - lost["ended_at"] - 1e-5 > 0.1
     assert f"request to/be moved?#é: lost on {victim['id']} (" in head.process.log
     assert 'there is no request "other"' in await explained(cluster, head, "other")
+
+
+async def test_explain_tells_of_a_slow_upload(cluster):
+    head = await cluster.head(cluster.pipeline(synthetic()), up=1)
+    body = json.dumps({"model": "test", "prompt": "hi", "max_tokens": 1}).encode()
+
+    async def slowly():  # It starts once the head has answered "100 Continue".
+        yield body[:5]
+        await asyncio.sleep(0.5)
+        yield body[5:]
+
+    async with aiohttp.request(
+        "POST", f"{head.url}/v1/completions", data=slowly(), expect100=True, **named("slow")
+    ) as response:
+        assert response.status == 200
+    (story,) = json.loads(await explained(cluster, head, "slow", "--json"))
+    assert story["before_admission_s"] > 0.25
+    assert re.search(
+        r"Before that, it took [\d.]+ m?s to be received", await explained(cluster, head, "slow")
+    )
 
 
 async def test_trouble_is_remembered_through_a_flood_and_history_is_bounded(cluster):

@@ -40,6 +40,8 @@ class Story(msgspec.Struct, frozen=True, gc=False):
     """The id of each version on which it began before this one, and its outcome there."""
     first_output_s: float | None = None
     """From its admission, until a stage first had output for the caller."""
+    before_admission_s: float = 0
+    """From its arrival until its admission, which covers its upload and decoding. `seconds` leaves it out."""
 
     @property
     def has_failed(self) -> bool:
@@ -105,6 +107,7 @@ def story_of(request: Request, now: float, waiting_for: Callable[[Run], str | No
         job.version.id,
         request.earlier,
         _first_output_s(request),
+        0 if job.saved else began - request.ticket.opened_at,  # A saved job arrived at another head.
     )
 
 

@@ -8,6 +8,7 @@ import { findSameStory } from "./story_matching.js";
 import { duration, howItEnded, MEASURES, PLAYBACK_MEASURES, size, timeOfDay, waitedFor } from "./labels.js";
 
 const FORGOTTEN = "The head no longer knows this request. It has restarted, or has served many since.";
+const NOTICEABLE_S = 0.05;
 
 const dialog = byId("story");
 let shownStory = null;
@@ -51,7 +52,12 @@ function showStory(story) {
   patch(
     byId("story-content"),
     html("header", title(story.id), outcomeBadge(story)),
-    html("p.quiet", `${choice} at ${timeOfDay(story.admitted_at)} and ${state} ${duration(story.seconds)}.`),
+    html(
+      "p.quiet",
+      `${choice} at ${timeOfDay(story.admitted_at)} and ${state} ${duration(story.seconds)}.`,
+      story.before_admission_s >= NOTICEABLE_S &&
+        ` Before that, it took ${duration(story.before_admission_s)} to be received, decoded and admitted.`,
+    ),
     html(
       "p.quiet",
       story.earlier.map(([version, outcome]) => `It began on version ${version}, and ended ${outcome} there. `),
