@@ -68,8 +68,9 @@ async def test_each_limit_on_a_recording_is_named_and_leaves_no_file(whole, tmp_
     assert ask(10).segments[0].end == 600  # It is spooled, and the stage still gets all of it at once.
     with pytest.raises(openai.BadRequestError, match="reads its audio whole, so it takes at most 1800 s"):
         ask(31)
-    with pytest.raises(openai.RateLimitError, match=r"needs over 80 MiB|max_spool_mib"):
-        ask(39)
+    with pytest.raises(openai.RateLimitError, match="needs over 80 MiB") as refusal:
+        ask(39)  # The upload and its samples would each fit alone.
+    assert refusal.value.response.headers["x-should-retry"] == "false"
     with pytest.raises(openai.BadRequestError, match="over 2400 s long"):
         ask(41)
     with pytest.raises(openai.BadRequestError, match="cannot be read as"):

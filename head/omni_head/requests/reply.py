@@ -105,7 +105,8 @@ class Reply:
 
     def spool_file(self, limit_mib: float) -> SpoolFile:
         """A temporary file that lasts until the reply is closed. One thread at a time may call it."""
-        self._spool_files += (file := SpoolFile(self.head.spool, limit_mib, self._ticket.tenant),)
+        beside = sum(each.size for each in self._spool_files if each.close.alive)
+        self._spool_files += (file := SpoolFile(self.head.spool, limit_mib, self._ticket.tenant, beside),)
         return file
 
     async def prepare(self, work: Awaitable[T], doing: str) -> T:

@@ -28,8 +28,8 @@ class Spool:
         """By tenant."""
         self._lock = threading.RLock()  # The garbage collector may close a file while it is held.
 
-    def take(self, file: "_FileState", size: int, limit_mib: float) -> None:
-        """Makes room for more bytes in a file. Raises Overloaded."""
+    def take(self, file: "_FileState", size: int, limit_mib: float, beside: int) -> None:
+        """Makes room for more bytes in a file. Its request has `beside` in others. Raises Overloaded."""
         tenant, limit = file.tenant, int(limit_mib * 2**20)
         with self._lock:
             file.check_open()
@@ -37,7 +37,7 @@ class Spool:
                 self._used[tenant] += size
                 file.size += size
                 return
-        if not self._fits(tenant, alone := file.size + size, alone, limit):
+        if not self._fits(tenant, alone := beside + file.size + size, alone, limit):
             most = f"{limit_mib:g} MiB" if alone > limit else f"its tenant's share of {limit_mib:g} MiB"
             problem = f"this recording needs over {most} of disk"
             raise Overloaded(problem, limit="max_spool_mib", can_retry=False)
@@ -56,9 +56,12 @@ class Spool:
 class SpoolFile:
     """Written once from start to end, and then read. Closing it stops a thread that still writes to it."""
 
-    def __init__(self, spool: Spool, limit_mib: float, tenant: str = "") -> None:
-        """It may grow until all of the spool's files have `limit_mib`, or its tenant has its share."""
-        self._state, self._limit_mib = _FileState(spool, tenant), limit_mib
+    def __init__(self, spool: Spool, limit_mib: float, tenant: str = "", beside: int = 0) -> None:
+        """It may grow until all of the spool's files have `limit_mib`, or its tenant has its share.
+
+        `beside` is the size of the other files that its request needs meanwhile, such as an upload.
+        """
+        self._state, self._limit_mib, self._beside = _FileState(spool, tenant), limit_mib, beside
         self.close = weakref.finalize(self, self._state.close)
         self.close.atexit = False
 
@@ -72,7 +75,7 @@ class SpoolFile:
         try:
             with state.lock:
                 file = state.open()
-                state.spool.take(state, len(data), self._limit_mib)
+                state.spool.take(state, len(data), self._limit_mib, self._beside)
                 file.write(data)
                 file.flush()
         except OSError as error:
