@@ -6,10 +6,11 @@ import threading
 from contextlib import contextmanager
 
 import jsonschema
+import PIL.Image
 import pytest
 import torch
 
-from omni_pipeline import Chunk, Message, Prompt, SamplingParams, ToolCall
+from omni_pipeline import Chunk, Image, Message, Prompt, SamplingParams, ToolCall
 from omni_replica import Request
 from omni_replica.engines.transformers import Transformers
 from omni_replica.server.control import unsupported_controls
@@ -327,3 +328,11 @@ async def test_a_prompt_that_waits_behind_another_is_reported_as_queued(folder):
     may_end.set()
     await asyncio.gather(*running)
     assert second.queued.total_s > 0.5 and not second.queued.is_held_up
+
+
+async def test_a_prompt_that_waits_for_room_for_its_images_is_reported_as_queued(folder, monkeypatch):
+    monkeypatch.setattr("omni_replica.engines.transformers.stage._IMAGE_PROMPTS_AT_ONCE", 0)
+    request = Request(Prompt("What is it?", images=(Image.from_pil(PIL.Image.new("RGB", (8, 8))),)))
+    waiting = asyncio.ensure_future(anext(Transformers(folder).run(request)))
+    await until(lambda: request.queued.is_held_up)
+    assert waiting.cancel()

@@ -136,7 +136,8 @@ class Transformers(Stage):
             return
         async with AsyncExitStack() as until_first_token:
             if images_of(request):
-                await until_first_token.enter_async_context(self._image_slots)
+                with request.queued:
+                    await until_first_token.enter_async_context(self._image_slots)
             if is_slow_to_plan(request):
                 plan = await asyncio.to_thread(self._planner.plan, request)
             else:
