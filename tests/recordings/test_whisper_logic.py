@@ -28,6 +28,15 @@ def test_recordings_take_turns_in_a_batch_of_one_kind():
     assert queue.due_at() is None
 
 
+def test_a_retry_goes_before_its_own_later_windows_but_not_before_another_request():
+    queue = WindowQueue(2, 0.005)
+    add(queue, "a", 2)
+    add(queue, "b", 3)
+    for name in ("again0", "again1"):
+        queue.add(Entry(name, "b", "timed", (0,), False, 9, is_retry=True))
+    assert [names(queue.take(9)) for _ in range(4)] == ["a0 a1", "again0 again1", "b0 b1", "b2"]
+
+
 def test_a_window_that_has_waited_goes_before_a_higher_priority():
     queue = WindowQueue(1, 0)
     add(queue, "low", 1)

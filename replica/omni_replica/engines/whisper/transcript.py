@@ -50,11 +50,12 @@ class Window:
     """Whether to try it with sparse padding."""
     is_untimed: bool = False
     """Whether to try it without timestamps first. If that skips speech, it is decoded again with them."""
+    is_retry: bool = False
 
     def part(self, span: Span) -> "Window":
         """The window for a part that has to be decoded again. It is neither sparse nor untimed."""
         prefix = self.prefix._replace(timestamps=self.prefix.timestamps or self.is_untimed)
-        return Window(self.transcript, self.section, span, prefix)
+        return Window(self.transcript, self.section, span, prefix, is_retry=True)
 
 
 @dataclass

@@ -27,6 +27,8 @@ class Entry(Generic[T]):
     is_short: bool
     """Whether its recording is."""
     arrived_at: float
+    is_retry: bool = False
+    """It is a part of a window that has to be decoded again."""
 
 
 class WindowQueue(Generic[T]):
@@ -39,7 +41,14 @@ class WindowQueue(Generic[T]):
         self._long_until = 0.0
 
     def add(self, entry: Entry[T]) -> None:
-        (self.short if entry.is_short else self.long).append(entry)
+        """A retry goes before its request's other windows, whose text has to wait for it."""
+        lane = self.short if entry.is_short else self.long
+        for place, later in enumerate(lane if entry.is_retry else ()):
+            if later.owner == entry.owner and not later.is_retry:
+                entry.arrived_at = later.arrived_at  # A lane stays in the order of arrival.
+                lane.insert(place, entry)
+                return
+        lane.append(entry)
 
     def remove(self, owner: Hashable) -> None:
         self.short = [entry for entry in self.short if entry.owner != owner]

@@ -46,8 +46,9 @@ class Worker:
         jobs = [_Job(window, Future()) for window in windows]
         with self._changed:
             for job in jobs:
-                request = job.request
-                self._queue.add(Entry(job, request, job.window.prefix, request.rank[:2], is_short, since))
+                request, window = job.request, job.window
+                rank = request.rank[:2]
+                self._queue.add(Entry(job, request, window.prefix, rank, is_short, since, window.is_retry))
                 self._unfinished[request] += 1
             self._set_running(self._running)
             self._changed.notify()
