@@ -98,7 +98,7 @@ async def test_a_mistake_is_named(head, fields, param, words):
 async def test_an_upload_is_listed_used_replaced_and_deleted_on_every_head(head):
     async def on_every_head(ask):
         first, *others = await asyncio.gather(*(ask() for _ in range(24)))
-        assert all(other == first for other in others)
+        assert [other for other in others if other != first] == []
         return first
 
     file = recorded(audio.decode(recording(), 48_000, param=""), "webm", "libopus", live=True)

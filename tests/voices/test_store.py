@@ -1,5 +1,6 @@
 """Uploaded voices in a store."""
 
+import asyncio
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +14,7 @@ from omni_pipeline import Audio, InvalidRequest, VoiceSample
 from omni_pipeline.config.spec import StageSpec
 from omni_pipeline.errors import Unavailable
 from omni_wire.messages import Welcome
+from tests.cluster import until
 
 ROOMY = Bounds(100, 1 << 30)
 
@@ -36,6 +38,25 @@ async def test_a_head_sees_at_once_what_another_has_replaced_or_deleted(store):
     assert await other.sample("t", "zoé") is await other.sample("t", "zoé")
     await one.remove("t", "zoé")
     assert await other.sample("t", "zoé") is None
+
+
+async def test_a_burst_of_requests_fetches_a_recording_once_even_if_the_first_leaves(store, monkeypatch):
+    uploaded, get, bodies, may_answer = UploadedVoices(store), store.get, [], asyncio.Event()
+    await uploaded.add("t", *voice("a", "words"))
+
+    async def slow_get(collection, key, with_body):
+        if with_body:
+            bodies.append(key)
+            await may_answer.wait()
+        return await get(collection, key, with_body)
+
+    monkeypatch.setattr(store, "get", slow_get)
+    first, *others = (asyncio.create_task(uploaded.sample("t", "A")) for _ in range(5))
+    await until(lambda: bodies)
+    first.cancel()
+    may_answer.set()
+    assert [each.text for each in await asyncio.gather(*others)] == ["words"] * 4
+    assert bodies == ["a"]
 
 
 async def test_voices_are_bounded_and_a_later_format_is_never_misread(store, monkeypatch):

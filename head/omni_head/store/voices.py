@@ -1,5 +1,6 @@
 """Uploaded voices, as records in a store. Each tenant has its own."""
 
+import asyncio
 import unicodedata
 from collections import OrderedDict
 
@@ -42,6 +43,8 @@ class UploadedVoices:
         self._store = store
         self._recent = OrderedDict[str, VoiceSample]()
         """By digest, so an entry is never stale. It saves fetching megabytes for each request."""
+        self._fetching: dict[tuple[str, str, str], asyncio.Task[VoiceSample | None]] = {}
+        """By tenant, name and digest. A burst of requests shares a fetch, or it would time the store out."""
 
     async def add(self, tenant: str, info: VoiceInfo, sample: VoiceSample) -> None:
         """Replaces any voice of the same name."""
@@ -66,10 +69,18 @@ class UploadedVoices:
     async def sample(self, tenant: str, name: str) -> VoiceSample | None:
         if (record := await self._get(tenant, name, with_body=False)) is None:
             return None
-        if (sample := self._recent.pop(_summary(record).digest, None)) is None:
-            if (record := await self._get(tenant, name, with_body=True)) is None:
-                return None
-            sample = msgspec.msgpack.decode(record.body, type=VoiceSample)
+        if (digest := _summary(record).digest) in self._recent:
+            self._recent.move_to_end(digest)
+            return self._recent[digest]
+        if (key := (tenant, voice_key(name), digest)) not in self._fetching:
+            self._fetching[key] = asyncio.create_task(self._fetch(tenant, name))
+            self._fetching[key].add_done_callback(lambda _: self._fetching.pop(key))
+        return await asyncio.shield(self._fetching[key])
+
+    async def _fetch(self, tenant: str, name: str) -> VoiceSample | None:
+        if (record := await self._get(tenant, name, with_body=True)) is None:
+            return None
+        sample = msgspec.msgpack.decode(record.body, type=VoiceSample)
         self._recent[sample.digest] = sample
         if len(self._recent) > _CACHED_SAMPLES:
             self._recent.popitem(last=False)
