@@ -19,12 +19,27 @@ pytestmark = pytest.mark.asyncio(loop_scope="session")
 
 _FLAGS = (
     "--use-fake-device-for-media-stream",
-    f"--use-file-for-fake-audio-capture={SPOKEN_QUESTION}%noloop",
     "--allow-loopback-in-peer-connection",  # For a machine that has no other interface.
     "--disable-features=WebRtcHideLocalIpsWithMdns",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     "--no-proxy-server",
 )
+# Chromium's fake microphone would play its file at once, and could finish before the call is connected.
+_SPEAK_ON_REQUEST = """
+const getUserMedia = MediaDevices.prototype.getUserMedia;
+MediaDevices.prototype.getUserMedia = async function (constraints) {
+    await getUserMedia.call(this, constraints);
+    const context = new AudioContext();
+    const microphone = context.createMediaStreamDestination();
+    window.speak = async () => {
+        const buffer = await context.decodeAudioData(await (await fetch("/question.wav")).arrayBuffer());
+        const source = new AudioBufferSourceNode(context, { buffer });
+        source.connect(microphone);
+        source.start();
+    };
+    return microphone.stream;
+};
+"""
 _START = """async ([url, secret]) => {
     window.seen = [];
     window.current = await call(url, secret, (event) => seen.push(event));
@@ -48,10 +63,12 @@ async def test_a_page_of_another_origin_holds_a_call_with_a_client_secret(browse
 
     app = web.Application()
     app.router.add_get("/", index)
+    app.router.add_static("/", SPOKEN_QUESTION.parent)
     chromium = await browser.browser_type.launch(executable_path=shutil.which("chromium"), args=_FLAGS)
     async with chromium, Site(app, host="127.0.0.1") as site:
         page = await chromium.new_page(permissions=["microphone"])
         page.set_default_timeout(PATIENCE_S * 1000)
+        await page.add_init_script(_SPEAK_ON_REQUEST)
         await page.goto(str(site.make_url("/")))
 
         async def first(kind):
@@ -60,6 +77,7 @@ async def test_a_page_of_another_origin_holds_a_call_with_a_client_secret(browse
 
         location = await page.evaluate(_START, [head.url, secret])
         assert location == f"/v1/realtime/calls/{(await first('session.created'))['session']['id']}"
+        await page.evaluate("speak()")
         (answer,) = (await first("response.done"))["response"]["output"]
         system, (role, words) = json.loads(answer["content"][0]["transcript"])
         assert (system, role, words[:2]) == (["system", "Be brief."], "user", "s0")
