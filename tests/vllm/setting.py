@@ -8,6 +8,7 @@ from tests.cluster import ROOT
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 START_S = 400
+SLOW_SCHEMA = {"type": "string", "allOf": [{"pattern": f"a{n}"} for n in range(30)]}
 ON_THE_CPU = {
     "dtype": "float32",
     "enforce_eager": True,

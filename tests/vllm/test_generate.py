@@ -18,7 +18,7 @@ from omni_pipeline import InvalidRequest, SamplingParams
 from tests.calls.client import calling
 from tests.cluster import is_gone, until
 from tests.responses.checks import checked
-from tests.vllm.setting import MODEL, START_S, family, vllm
+from tests.vllm.setting import MODEL, SLOW_SCHEMA, START_S, family, vllm
 
 pytestmark = pytest.mark.vllm
 
@@ -32,7 +32,6 @@ CITY = {
 }
 WEATHER = [{"type": "function", "function": {"name": "weather", "parameters": CITY, "strict": True}}]
 WIDE = {"type": "object", "properties": {str(n): {} for n in range(3000)}}
-SLOW = {"type": "string", "allOf": [{"pattern": f"a{n}"} for n in range(30)]}
 
 
 @pytest.fixture(scope="module")
@@ -265,10 +264,10 @@ def test_a_call_that_the_model_writes_by_itself_is_parsed_as_it_streams(head):
         ),
         ({"response_format": {"type": "yaml"}}, "response_format"),
         (
-            {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": SLOW}}},
+            {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": SLOW_SCHEMA}}},
             "response_format: the schema is too complex",
         ),
-        ({"extra_body": {"structured_outputs": {"json": json.dumps(SLOW)}}}, "too complex"),
+        ({"extra_body": {"structured_outputs": {"json": json.dumps(SLOW_SCHEMA)}}}, "too complex"),
         ({"extra_body": {"structured_outputs": {"json": json.dumps(WIDE)}}}, "2000 keys"),
         ({"tools": [{"type": "function", "function": {"name": "f", "parameters": WIDE}}]}, "2000 keys"),
         ({"logit_bias": {10**8: 1}}, "logit_bias"),

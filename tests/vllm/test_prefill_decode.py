@@ -3,6 +3,7 @@ import json
 import os
 import signal
 
+import openai
 import pytest
 import transformers
 from safetensors.torch import load_file, save_file
@@ -10,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from omni_head import Omni
 from omni_pipeline import SamplingParams
 from tests.cluster import until
-from tests.vllm.setting import MODEL, START_S, vllm
+from tests.vllm.setting import MODEL, SLOW_SCHEMA, START_S, vllm
 
 pytestmark = pytest.mark.vllm
 
@@ -37,6 +38,7 @@ def head(module_cluster, storage):
         "kv_connector_extra_config": {"shared_storage_path": str(storage), "kv_lease_duration": LEASE_S},
     }
     arguments = {"kv_transfer_config": connector, "enable_prefix_caching": False}
+    arguments["tool_call_parser"] = "pythonic"  # Unlike hermes, it has vLLM force a call with a JSON schema.
     pipeline = module_cluster.pipeline(
         vllm("prefill", task="prefill", engine_args=arguments),
         vllm("decode", task="decode", engine_args=arguments, num_replicas=2),
@@ -80,6 +82,17 @@ def test_decode_gets_prefills_parameters_and_answers_from_its_cache(head, storag
     *_, prefill, decode = map(json.loads, (storage / "finished.jsonl").read_text().splitlines())
     assert (prefill["made"], prefill["loaded"], prefill["params"]["do_remote_decode"]) == (1, 0, True)
     assert decode["loaded"] == answer.usage.prompt_tokens // BLOCK * BLOCK > 0
+
+
+def test_a_tool_that_is_too_costly_to_compile_is_named_as_the_cause(head):
+    with pytest.raises(openai.BadRequestError, match="tools: the schema is too complex"):
+        head.client().chat.completions.create(
+            model="test",
+            messages=long_question("cat"),
+            tools=[{"type": "function", "function": {"name": "f", "parameters": SLOW_SCHEMA}}],
+            tool_choice={"type": "function", "function": {"name": "f"}},
+            response_format={"type": "text"},
+        )
 
 
 def test_a_cache_that_is_corrupted_in_transit_changes_the_answer(omni, storage, directly):

@@ -169,7 +169,10 @@ class Generate(VllmStage):
             replace(request.params, stop=None, max_tokens=None, min_tokens=None), self._hints
         )
         chat = ChatCompletionRequest(messages=messages, stream=True, **fields)
+        callers_constraint = chat.structured_outputs
         engine_input = await (self._render_chat(chat) if prompt.messages else self.render_raw(prompt))
+        if chat.tools and chat.structured_outputs is not callers_constraint:  # vLLM forces a call this way.
+            schema_param = "tools"
         # vLLM compiles the schema on this event loop, where a slow one would pause every stream.
         if schema_param and (wanted := chat.extract_structured_outputs()) and wanted.json:
             grammar = {"json_schema": parse_if_text(wanted.json)}
