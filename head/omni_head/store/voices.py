@@ -3,6 +3,7 @@
 import asyncio
 import unicodedata
 from collections import OrderedDict
+from functools import partial
 
 import msgspec
 
@@ -74,7 +75,7 @@ class UploadedVoices:
             return self._recent[digest]
         if (key := (tenant, voice_key(name), digest)) not in self._fetching:
             self._fetching[key] = asyncio.create_task(self._fetch(tenant, name))
-            self._fetching[key].add_done_callback(lambda _: self._fetching.pop(key))
+            self._fetching[key].add_done_callback(partial(self._end_fetch, key))
         return await asyncio.shield(self._fetching[key])
 
     async def _fetch(self, tenant: str, name: str) -> VoiceSample | None:
@@ -85,6 +86,11 @@ class UploadedVoices:
         if len(self._recent) > _CACHED_SAMPLES:
             self._recent.popitem(last=False)
         return sample
+
+    def _end_fetch(self, key: tuple[str, str, str], task: asyncio.Task[VoiceSample | None]) -> None:
+        del self._fetching[key]
+        if not task.cancelled():
+            task.exception()  # If every caller has left, asyncio would log it as never retrieved.
 
     async def _get(self, tenant: str, name: str, with_body: bool) -> Record | None:
         record = await self._store.get(f"voices/{tenant}", voice_key(name), with_body)
