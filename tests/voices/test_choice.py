@@ -64,7 +64,11 @@ async def test_a_voice_picks_its_stage_on_every_route(head, voice, asked):
 
 @pytest.mark.parametrize(
     ("voice", "advice"),
-    [("ana", 'did you mean "anna"?'), ("zz", "known: ryan, Vivian, anna, ben, onyx, nova")],
+    [
+        ("ana", 'did you mean "anna"?'),
+        ("aloy", 'did you mean "alloy"?'),
+        ("zz", "known: ryan, Vivian, anna, ben, onyx, nova"),
+    ],
 )
 def test_an_unknown_voice_is_compared_with_those_of_every_stage(head, voice, advice):
     with pytest.raises(openai.BadRequestError) as refusal:

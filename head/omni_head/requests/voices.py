@@ -194,4 +194,6 @@ def _check_some_stage_has(head: Head, version: Version, chosen: StageSpec, name:
         return
     welcome, known = head.fleet.welcome(version.pools[chosen.name]), own_voices(head, [version])
     if welcome and welcome.voices and name.casefold() not in map(str.casefold, known):
-        raise InvalidRequest(unknown("voice", name, known), param="voice")
+        raise InvalidRequest(
+            unknown("voice", name, dict.fromkeys((*known, *DEFAULT_VOICE_NAMES))), param="voice"
+        )
