@@ -65,9 +65,7 @@ async def test_explain_tells_of_a_slow_upload(cluster):
         assert response.status == 200
     (story,) = json.loads(await explained(cluster, head, "slow", "--json"))
     assert story["before_admission_s"] > 0.25
-    assert re.search(
-        r"Before that, it took [\d.]+ m?s to be received", await explained(cluster, head, "slow")
-    )
+    assert re.search(r"leaves out [\d.]+ m?s before its admission", await explained(cluster, head, "slow"))
 
 
 async def test_trouble_is_remembered_through_a_flood_and_history_is_bounded(cluster):

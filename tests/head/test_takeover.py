@@ -42,6 +42,7 @@ def test_only_the_weights_that_began_an_answer_continue_it():
 def test_the_deadline_counts_from_the_first_admission():
     script = Script("a")
     request = script.ask(timeout_s=10, saved=saved(SavedRun("first"), age_s=9.5))
+    assert story_of(request, 0).before_admission_s == 0  # That time was not spent on its upload.
     script.wait(0.4, talking=["a"])
     assert not request.has_ended
     script.wait(0.2, talking=["a"])

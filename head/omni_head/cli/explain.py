@@ -73,7 +73,7 @@ def _format_story(story: Story, has_choices: bool) -> str:
     lines = [f"{story.id}{choice} came at {admitted} and {state} {written(story.seconds, 'seconds')}."]
     if story.before_admission_s >= _NOTICEABLE_S:
         took = written(story.before_admission_s, "seconds")
-        lines.append(f"Before that, it took {took} to be received, decoded and admitted.")
+        lines.append(f"That leaves out {took} before its admission, for work such as uploading and decoding.")
     if story.pipeline:  # A head of an earlier release does not say.
         lines += [
             f"It began on version {version}, and ended {outcome} there." for version, outcome in story.earlier

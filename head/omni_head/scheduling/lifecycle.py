@@ -150,6 +150,7 @@ class Lifecycle:
         request.job = replace(request.job, saved=None, keeps_version=False)
         request.deadline -= age_s
         request.ticket.opened_at -= age_s
+        request.ticket.is_inherited = True
 
     def inherit_run(self, run: Run, maker: Maker, done: wire.Done | None, now: float) -> None:
         run.inherited, run.done = maker, done

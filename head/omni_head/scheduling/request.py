@@ -43,6 +43,8 @@ class Ticket(msgspec.Struct, eq=False):
     is_billed: bool = True
     version: LiveVersion | None = None
     """That of its latest requests."""
+    is_inherited: bool = False
+    """It was opened on another head."""
 
 
 class Request(msgspec.Struct, eq=False):

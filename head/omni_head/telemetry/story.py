@@ -41,7 +41,7 @@ class Story(msgspec.Struct, frozen=True, gc=False):
     first_output_s: float | None = None
     """From its admission, until a stage first had output for the caller."""
     before_admission_s: float = 0
-    """From its arrival until its admission, which covers its upload and decoding. `seconds` leaves it out."""
+    """From its first byte until its admission. `seconds` leaves it out. 0 if it began on another head."""
 
     @property
     def has_failed(self) -> bool:
@@ -107,7 +107,7 @@ def story_of(request: Request, now: float, waiting_for: Callable[[Run], str | No
         job.version.id,
         request.earlier,
         _first_output_s(request),
-        0 if job.saved else began - request.ticket.opened_at,  # A saved job arrived at another head.
+        0 if request.ticket.is_inherited else began - request.ticket.opened_at,
     )
 
 

@@ -56,7 +56,7 @@ function showStory(story) {
       "p.quiet",
       `${choice} at ${timeOfDay(story.admitted_at)} and ${state} ${duration(story.seconds)}.`,
       story.before_admission_s >= NOTICEABLE_S &&
-        ` Before that, it took ${duration(story.before_admission_s)} to be received, decoded and admitted.`,
+        ` That leaves out ${duration(story.before_admission_s)} before its admission, for work such as uploading and decoding.`,
     ),
     html(
       "p.quiet",
